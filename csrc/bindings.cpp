@@ -1,0 +1,198 @@
+// hybrid_ep._C. Takes addresses and sizes, never tensors, and checks nothing: see _C.pyi for the
+// arguments, and hybrid_ep/_arguments.py for the checks.
+#include <pybind11/pybind11.h>
+
+#include "host/memory.h"
+#include "host/queue.h"
+#include "kernels/barrier.h"
+#include "kernels/movers.h"
+#include "kernels/plan.h"
+
+namespace py = pybind11;
+using namespace hybrid_ep;
+
+namespace {
+
+// Reads a Python tuple's items, in order, as the fields of a struct. Braced lists are evaluated
+// left to right, so `Matrix{next, next}` takes the first item and then the second.
+class Fields {
+ public:
+  explicit Fields(const py::tuple& tuple) : tuple_(tuple) {}
+
+  template <typename T, typename = std::enable_if_t<std::is_scalar_v<T>>>
+  operator T() {
+    PyObject* const item = PyTuple_GetItem(tuple_.ptr(), index_++);
+    if (!item) throw py::error_already_set();
+    const long long value = PyLong_AsLongLong(item);
+    if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+    if constexpr (std::is_pointer_v<T>) {
+      return reinterpret_cast<T>(value);
+    } else {
+      return static_cast<T>(value);
+    }
+  }
+
+ private:
+  const py::tuple& tuple_;
+  Py_ssize_t index_ = 0;
+};
+
+using Tuple = const py::tuple&;
+
+Matrix matrix(Tuple tuple) {
+  Fields next(tuple);
+  return {next, next};
+}
+
+Table table(Tuple tuple) {
+  Fields next(tuple);
+  return {next, next, next, next};
+}
+
+Weights weights(Tuple tuple) {
+  Fields next(tuple);
+  return {next, next};
+}
+
+Guard guard(Tuple tuple) {
+  Fields next(tuple);
+  return {next, {next, next}, {next, next}};
+}
+
+Probs probs(Tuple tuple) {
+  if (tuple.empty()) return {};
+  Fields next(tuple);
+  return {next, next, next, next, next, next, next, next, next, next, next, next, next};
+}
+
+BarrierParams barrier(Tuple tuple, uint64_t signature, uint64_t plan) {
+  Fields next(tuple);
+  return {next, next, next, signature, reinterpret_cast<const uint64_t*>(plan), next, next};
+}
+
+ScatterParams scatter(Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+                      Tuple padding, Tuple side, Tuple results) {
+  Fields next(padding);
+  return {table(work),   {matrix(local), matrix(windows)},
+          matrix(out),   row_bytes,
+          {next, next},  probs(side),
+          guard(results)};
+}
+
+void bind_memory(py::module_& module) {
+  const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  py::class_<Memory>(module, "Memory")
+      .def(py::init<int>())
+      .def_property_readonly("granularity", &Memory::granularity)
+      .def("reserve", &Memory::reserve, unlocked)
+      .def("unreserve", &Memory::unreserve, unlocked)
+      .def("create", &Memory::create, unlocked)
+      .def("attach", &Memory::attach, unlocked)
+      .def("unmap", &Memory::unmap, unlocked)
+      .def("clear", &Memory::clear, unlocked);
+}
+
+void bind_barrier(py::class_<Queue>& queue) {
+  const auto step = [](auto launch) {
+    return [launch](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan) {
+      launch(barrier(setup, signature, plan), self.launcher);
+    };
+  };
+  queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("done", step(done));
+}
+
+void bind_planning(py::module_& module, py::class_<Queue>& queue) {
+  module.def("planning_bytes", [](int ranks, int experts, int64_t routes) {
+    return PlanRegion(0, ranks, experts, routes).end;
+  });
+  py::class_<PlanContext>(module, "PlanContext")
+      .def(py::init([](uint64_t windows, int rank, int ranks, int experts, int slots_per_token,
+                       int64_t offset, int64_t routes) {
+        return PlanContext{
+            reinterpret_cast<char*>(windows),          rank, ranks, experts, slots_per_token,
+            PlanRegion(offset, ranks, experts, routes)};
+      }));
+  queue
+      .def("publish_routes",
+           [](const Queue& self, const PlanContext& context, Tuple fields) {
+             Fields next(fields);
+             publish_routes({context, next, next, next, next, next, next, next, next},
+                            self.launcher);
+           })
+      .def("count_rows",
+           [](const Queue& self, const PlanContext& context, Tuple fields) {
+             Fields next(fields);
+             count_rows({context, next, next, next, next, next, next, next}, self.launcher);
+           })
+      .def("fill_tables",
+           [](const Queue& self, const PlanContext& context, Tuple fields) {
+             Fields next(fields);
+             fill_tables({context, next, next, next, next, next, next, next}, self.launcher);
+           })
+      .def(
+          "await_report",
+          [](const Queue& self, uint64_t report, uint64_t ticket, uint64_t failure) {
+            return self.await(&reinterpret_cast<const Report*>(report)->ticket, ticket,
+                              &reinterpret_cast<const Failure*>(failure)->kind);
+          },
+          py::call_guard<py::gil_scoped_release>());
+}
+
+void bind_movers(py::class_<Queue>& queue) {
+  queue
+      .def("scatter_rows",
+           [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+              Tuple padding, Tuple side, Tuple results) {
+             scatter_rows(scatter(work, local, windows, out, row_bytes, padding, side, results),
+                          self.launcher);
+           })
+      .def("scatter_rows_weighted",
+           [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+              Tuple padding, Tuple results, int type, Tuple scales, Tuple rows, Tuple dots) {
+             scatter_rows_weighted(
+                 {scatter(work, local, windows, out, row_bytes, padding, py::tuple(), results),
+                  static_cast<Type>(type), weights(scales), matrix(rows), weights(dots)},
+                 self.launcher);
+           })
+      .def("sum_rows",
+           [](const Queue& self, Tuple work, Tuple rows, Tuple slots, Tuple local, Tuple windows,
+              int row_bytes, int type, Tuple scales, Tuple side, Tuple results) {
+             sum_rows({table(work),
+                       matrix(rows),
+                       matrix(slots),
+                       {matrix(local), matrix(windows)},
+                       row_bytes,
+                       static_cast<Type>(type),
+                       weights(scales),
+                       probs(side),
+                       guard(results)},
+                      self.launcher);
+           });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_exception<CudaError>(module, "CudaError", PyExc_OSError);
+  // What Python mirrors, so that a test can hold the two sides together.
+  module.attr("MAX_RANKS") = kMaxRanks;
+  module.attr("WINDOW_STRIDE") = kWindowStride;
+  module.attr("CONTROL_BYTES") = sizeof(Control);
+  module.attr("FAILED_OFFSET") = offsetof(Control, failed);
+  module.attr("FAILURE_BYTES") = sizeof(Failure);
+  module.attr("REPORT_BYTES") = sizeof(Report);
+
+  bind_memory(module);
+  py::class_<Queue> queue(module, "Queue");
+  queue.def(py::init<int, int>())
+      .def("begin", &Queue::begin)
+      .def("end", &Queue::end)
+      .def("idle", &Queue::idle)
+      .def_readonly("was_captured", &Queue::was_captured)
+      .def_property(
+          "bulk", [](const Queue& self) { return self.launcher.bulk; },
+          [](Queue& self, bool bulk) { self.launcher.bulk = bulk && self.has_bulk; });
+  bind_barrier(queue);
+  bind_planning(module, queue);
+  bind_movers(queue);
+}

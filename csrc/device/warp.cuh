@@ -1,0 +1,39 @@
+// A thread's place in its warp and in the grid.
+#pragma once
+
+#include <cstdint>
+
+namespace hybrid_ep {
+
+constexpr uint32_t kAllLanes = 0xffffffffu;
+
+__device__ inline int lane_id() { return threadIdx.x % 32; }
+__device__ inline int warp_id() { return threadIdx.x / 32; }
+
+// Numbered across the blocks first, so that a short list still spreads over every SM.
+__device__ inline int grid_warp_id() { return warp_id() * gridDim.x + blockIdx.x; }
+__device__ inline int grid_warps() { return blockDim.x / 32 * gridDim.x; }
+
+__device__ inline int grid_thread_id() { return grid_warp_id() * 32 + lane_id(); }
+__device__ inline int grid_threads() { return blockDim.x * gridDim.x; }
+
+__device__ inline float warp_sum(float value) {
+  for (int distance = 16; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+// The part of [0, count) that this block owns, when blocks own contiguous and equal shares.
+struct BlockShare {
+  int begin;
+  int end;
+
+  __device__ explicit BlockShare(int count) {
+    const int share = (count + gridDim.x - 1) / gridDim.x;
+    begin = min(count, static_cast<int>(blockIdx.x) * share);
+    end = min(count, begin + share);
+  }
+};
+
+}  // namespace hybrid_ep

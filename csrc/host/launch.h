@@ -1,0 +1,68 @@
+// Launching kernels within a buffer's allowance of SMs.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace hybrid_ep {
+
+// Reaches Python as `_C.CudaError`.
+struct CudaError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+inline void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw CudaError(std::string(call) + ": " + cudaGetErrorString(status));
+}
+
+template <typename T>
+__host__ __device__ constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+__host__ __device__ constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+template <typename Params>
+using Kernel = void (*)(Params);
+
+struct Launcher {
+  cudaStream_t stream;
+  int sms;           // no grid has more blocks
+  int shared_bytes;  // the most shared memory that one block may have
+  bool bulk;         // use bulk copies where the rows allow it
+
+  // Kernels walk their work with the grid's stride, so `blocks` is only how many could be busy.
+  template <typename Params>
+  void launch(Kernel<Params> kernel, Params params, int64_t blocks, int threads,
+              int dynamic_shared_bytes = 0) const {
+    void* arguments[] = {&params};
+    const auto grid = static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, sms));
+    check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid), dim3(threads),
+                           arguments, dynamic_shared_bytes, stream),
+          "cudaLaunchKernel");
+  }
+
+  // Loads a kernel now. Left to its first launch, loading can wait for a barrier that is itself
+  // waiting for that launch.
+  template <typename Params>
+  cudaFuncAttributes load(Kernel<Params> kernel) const {
+    const auto* function = reinterpret_cast<const void*>(kernel);
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function), "cudaFuncGetAttributes");
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+          "cudaFuncSetAttribute");
+    return attributes;
+  }
+};
+
+}  // namespace hybrid_ep

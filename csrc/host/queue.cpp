@@ -1,0 +1,86 @@
+#include "host/queue.h"
+
+#include <chrono>
+
+#include "kernels/barrier.h"
+#include "kernels/movers.h"
+#include "kernels/plan.h"
+
+namespace hybrid_ep {
+
+Queue::Queue(int ordinal, int sms) : context_(ordinal) {
+  const Context::Scope scope(context_);
+  const int all = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  launcher.sms = sms > 0 ? std::min(sms, all) : all;
+  launcher.shared_bytes = context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  load_barrier(launcher);
+  load_plan_source(launcher);
+  load_plan_destination(launcher);
+  load_scatter_plain(launcher);
+  load_scatter_weighted(launcher);
+  load_sum_plain(launcher);
+  load_sum_bulk(launcher);
+  launcher.bulk = has_bulk = load_scatter_bulk(launcher);
+  for (Last* last : {&eager_, &captured_}) {
+    check(cudaEventCreateWithFlags(&last->event, cudaEventDisableTiming), "cudaEventCreate");
+  }
+}
+
+Queue::~Queue() {
+  for (Last* last : {&eager_, &captured_}) cudaEventDestroy(last->event);
+  // At exit these fail, harmlessly.
+  cudaGetLastError();
+}
+
+bool Queue::begin(uint64_t handle) {
+  const auto stream = reinterpret_cast<cudaStream_t>(handle);
+  scope_.emplace(context_);
+  try {
+    cudaStreamCaptureStatus status;
+    unsigned long long capture = 0;
+    check(cudaStreamGetCaptureInfo(stream, &status, &capture), "cudaStreamGetCaptureInfo");
+    const bool capturing = status != cudaStreamCaptureStatusNone;
+    if (!capturing) capture = 0;
+    Last& last = capturing ? captured_ : eager_;
+    if (last.capture == capture && last.stream != stream) {
+      check(cudaStreamWaitEvent(stream, last.event, 0), "cudaStreamWaitEvent");
+    }
+    launcher.stream = last.stream = stream;
+    last.capture = capture;
+    current_ = &last;
+    was_captured |= capturing;
+    return capturing;
+  } catch (...) {
+    scope_.reset();
+    throw;
+  }
+}
+
+void Queue::end() {
+  // Recorded now, not when the stream changes: by then it would also cover the caller's own work.
+  const cudaError_t status = cudaEventRecord(current_->event, launcher.stream);
+  scope_.reset();
+  check(status, "cudaEventRecord");
+}
+
+bool Queue::idle() const {
+  const Context::Scope scope(context_);
+  const cudaError_t status = cudaEventQuery(eager_.event);
+  if (status == cudaErrorNotReady) return false;
+  check(status, "cudaEventQuery");
+  return true;
+}
+
+bool Queue::await(const uint64_t* word, uint64_t value, const int64_t* stop) const {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+  do {
+    // The acquires pair with the kernels' releases: what they wrote before is visible after.
+    if (__atomic_load_n(word, __ATOMIC_ACQUIRE) == value) return true;
+    if (__atomic_load_n(stop, __ATOMIC_ACQUIRE)) return true;
+  } while (std::chrono::steady_clock::now() < deadline);
+  const cudaError_t status = cudaStreamQuery(launcher.stream);
+  if (status != cudaErrorNotReady) check(status, "cudaStreamQuery");
+  return false;
+}
+
+}  // namespace hybrid_ep

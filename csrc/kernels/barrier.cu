@@ -1,0 +1,154 @@
+#include "device/ptx.cuh"
+#include "device/warp.cuh"
+#include "kernels/barrier.h"
+
+namespace hybrid_ep {
+namespace {
+
+// The host's `abandon` word is across PCIe, so only a wait longer than this looks at it.
+constexpr int64_t kPatienceNs = 1000000;
+
+__device__ Control& control_of(const BarrierParams& p, int rank) {
+  return *reinterpret_cast<Control*>(p.windows + rank * kWindowStride);
+}
+
+__device__ bool is_peer(const BarrierParams& p, int rank) {
+  return rank < p.ranks && rank != p.rank;
+}
+
+// Calls `write` on this rank's mailbox in every peer's window.
+template <typename Write>
+__device__ void tell_peers(const BarrierParams& p, Write write) {
+  for (int peer = lane_id(); peer < p.ranks; peer += 32) {
+    if (peer != p.rank) write(control_of(p, peer).from[p.rank]);
+  }
+}
+
+// The lowest peer whose mailbox passes `test`, or -1.
+template <typename Test>
+__device__ int find_peer(const BarrierParams& p, Test test) {
+  for (int first = 0; first < p.ranks; first += 32) {
+    const int peer = first + lane_id();
+    const bool hit = is_peer(p, peer) && test(control_of(p, p.rank).from[peer]);
+    // Passes what each lane has acquired on to the others.
+    __syncwarp();
+    if (const uint32_t hits = __ballot_sync(kAllLanes, hit)) return first + __ffs(hits) - 1;
+  }
+  return -1;
+}
+
+__device__ void fail(const BarrierParams& p, FailureKind kind, int peer) {
+  if (lane_id() != 0) return;
+  control_of(p, p.rank).failed = 1;
+  p.failure->peer = peer;
+  p.failure->signature = p.signature;
+  // Orders the rest of the record, which this lane wrote, before the word that the host polls.
+  store_release(reinterpret_cast<uint64_t*>(&p.failure->kind), kind);
+}
+
+// Waits until `flag` has reached `epoch` in every peer's mailbox. False on failure.
+__device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t epoch) {
+  Mailbox* const from = control_of(p, p.rank).from;
+  const int64_t start = now_ns();
+  for (;;) {
+    // Read before the flags: being preempted between the two must not look like a timeout.
+    const int64_t waited = __shfl_sync(kAllLanes, now_ns() - start, 0);
+    uint32_t missing[kRankWords];
+    uint32_t any_missing = 0;
+#pragma unroll
+    for (int word = 0; word < kRankWords; ++word) {
+      const int peer = word * 32 + lane_id();
+      // The acquire orders the peer's data before every kernel that follows this one.
+      const bool late = is_peer(p, peer) && load_acquire(&(from[peer].*flag)) < epoch;
+      any_missing |= missing[word] = __ballot_sync(kAllLanes, late);
+    }
+    const int quitter = find_peer(p, [](Mailbox& box) { return load_acquire(&box.gave_up); });
+    if (quitter >= 0) {
+      if (lane_id() == 0) {
+        for (int word = 0; word < kRankWords; ++word) {
+          p.failure->missing[word] = from[quitter].missing[word];
+        }
+      }
+      fail(p, kTimeout, quitter);
+      return false;
+    }
+    if (!any_missing) return true;
+    if (waited > p.timeout_ns) {
+      // Tell the late ranks too, or each would sit out a timeout of its own.
+      tell_peers(p, [&](Mailbox& box) {
+        for (int word = 0; word < kRankWords; ++word) box.missing[word] = missing[word];
+        store_release(&box.gave_up, 1);
+      });
+      if (lane_id() == 0) {
+        for (int word = 0; word < kRankWords; ++word) p.failure->missing[word] = missing[word];
+      }
+      fail(p, kTimeout, p.rank);
+      return false;
+    }
+    if (waited > kPatienceNs) {
+      if (__any_sync(kAllLanes, load_acquire(&p.failure->abandon))) {
+        fail(p, kAbandoned, p.rank);
+        return false;
+      }
+      __nanosleep(2000);
+    }
+  }
+}
+
+__global__ void wait_done_kernel(const BarrierParams p) {
+  const Control& mine = control_of(p, p.rank);
+  if (!mine.failed) await(p, &Mailbox::done, mine.epoch);
+}
+
+__global__ void ready_kernel(const BarrierParams p) {
+  Control& mine = control_of(p, p.rank);
+  if (mine.failed) return;
+  const uint64_t epoch = mine.epoch + 1;
+  const uint64_t plan = p.plan ? *p.plan : 0;
+  // One mailbox is enough: a peer has read the last signature before it says "done".
+  tell_peers(p, [&](Mailbox& box) {
+    box.signature = p.signature;
+    box.plan = plan;
+    // Orders the signature, and the data that earlier kernels wrote, before the flag.
+    store_release(&box.ready, epoch);
+  });
+  if (!await(p, &Mailbox::ready, epoch)) return;
+  const int other =
+      find_peer(p, [&](Mailbox& box) { return box.signature != p.signature || box.plan != plan; });
+  if (lane_id() == 0) mine.epoch = epoch;
+  if (other < 0) return;
+  // No need to tell anyone: if two ranks differ, every rank differs from one of them.
+  if (lane_id() == 0) {
+    p.failure->plan = plan;
+    p.failure->peer_signature = mine.from[other].signature;
+    p.failure->peer_plan = mine.from[other].plan;
+  }
+  fail(p, kMismatch, other);
+}
+
+__global__ void done_kernel(const BarrierParams p) {
+  const Control& mine = control_of(p, p.rank);
+  if (mine.failed) return;
+  // Orders the reads of earlier kernels before the flag that lets peers overwrite their data.
+  tell_peers(p, [&](Mailbox& box) { store_release(&box.done, mine.epoch); });
+}
+
+}  // namespace
+
+void wait_done(const BarrierParams& params, const Launcher& launcher) {
+  launcher.launch(wait_done_kernel, params, 1, 32);
+}
+
+void ready(const BarrierParams& params, const Launcher& launcher) {
+  launcher.launch(ready_kernel, params, 1, 32);
+}
+
+void done(const BarrierParams& params, const Launcher& launcher) {
+  launcher.launch(done_kernel, params, 1, 32);
+}
+
+void load_barrier(const Launcher& launcher) {
+  for (auto kernel : {wait_done_kernel, ready_kernel, done_kernel}) launcher.load(kernel);
+}
+
+}  // namespace hybrid_ep

@@ -1,0 +1,61 @@
+// The barrier: the only kernels that wait for a peer. Each is one warp.
+#pragma once
+
+#include "host/launch.h"
+#include "tables.h"
+
+namespace hybrid_ep {
+
+constexpr int kRankWords = kMaxRanks / 32;
+
+// What one peer has told this rank. Only that peer writes it.
+struct alignas(64) Mailbox {
+  uint64_t ready;                // the last epoch whose data the peer has written
+  uint64_t signature;            // the operation of that epoch
+  uint64_t plan;                 // and the identity of its plan
+  uint64_t done;                 // the last epoch that the peer has finished reading
+  uint64_t gave_up;              // nonzero once the peer has timed out
+  uint32_t missing[kRankWords];  // the ranks that it gave up on
+};
+
+// The start of every window. The epoch lives here so that a graph's replay advances it.
+struct Control {
+  uint64_t epoch;
+  uint32_t failed;  // final: from here on, kernels write NaN to results and nothing to windows
+  Mailbox from[kMaxRanks];
+};
+
+enum FailureKind : int64_t { kHealthy, kTimeout, kMismatch, kAbandoned };
+
+// In pinned memory. Mirrored by `Failure` in hybrid_ep/_failure.py.
+struct Failure {
+  int64_t kind;                  // written last
+  int64_t peer;                  // who timed out, or who disagreed with this rank
+  uint64_t signature;            // this rank's operation
+  uint64_t plan;                 // and plan
+  uint64_t peer_signature;       // on a mismatch, the peer's operation
+  uint64_t peer_plan;            // and plan
+  uint32_t missing[kRankWords];  // on a timeout, who did not arrive
+  uint64_t abandon;              // set by the host: stop waiting, the process is exiting
+};
+
+struct BarrierParams {
+  char* windows;
+  int rank;
+  int ranks;
+  uint64_t signature;
+  const uint64_t* plan;  // the plan's identity; null while a plan is being made
+  int64_t timeout_ns;
+  Failure* failure;
+};
+
+// Waits until every peer has finished reading the previous operation's data.
+void wait_done(const BarrierParams& params, const Launcher& launcher);
+// Announces this rank's data, waits for every peer's, and compares the operations.
+void ready(const BarrierParams& params, const Launcher& launcher);
+// Announces that this rank has finished reading.
+void done(const BarrierParams& params, const Launcher& launcher);
+
+void load_barrier(const Launcher& launcher);
+
+}  // namespace hybrid_ep

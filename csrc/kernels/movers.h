@@ -1,0 +1,147 @@
+// The two row movers. `scatter_rows` copies one row to many, and `sum_rows` adds many into one.
+// With different tables they stage, pull, push and sum slots. Probs ride along in the same launch.
+#pragma once
+
+#include "host/launch.h"
+#include "tables.h"
+
+namespace hybrid_ep {
+
+// Mirrored by `TYPE_CODES` in hybrid_ep/_signature.py. Rows are one of the first three.
+enum Type : int { kBfloat16, kFloat16, kFloat32, kFloat64 };
+
+struct Matrix {
+  char* data;
+  int64_t pitch;  // bytes from one row to the next
+
+  __host__ __device__ char* row(int index) const { return data + index * pitch; }
+};
+
+// The tokens' side of a move: the caller's tensor, or the rows region of any rank's window.
+struct Places {
+  Matrix local;
+  Matrix windows;  // in rank 0's window
+
+  __host__ __device__ char* of(const Item& item) const {
+    if (item.rank == kLocal) return local.row(item.index);
+    return windows.row(item.index) + item.rank * kWindowStride;
+  }
+};
+
+struct Span {
+  char* data;
+  int64_t bytes;
+};
+
+// After a failed barrier, a mover fills the caller's results with NaN and moves nothing.
+struct Guard {
+  const uint32_t* failed;  // null if there is no peer to fail
+  Span rows;
+  Span scalars;
+};
+
+// Mirrored in hybrid_ep/_cuda/movers.py.
+enum ProbStep : int {
+  kNoProbs,
+  kStageProbs,   // by_token -> this rank's window
+  kPullProbs,    // windows and by_token -> by_row
+  kPushProbs,    // by_row -> windows
+  kReturnProbs,  // this rank's window and by_row -> by_token, with zeros where there is no route
+};
+
+// Probs, or their gradients. They are moved as bytes, never rounded.
+struct Probs {
+  ProbStep step;
+  int bytes;       // of one element
+  char* by_token;  // [tokens, columns]
+  char* by_row;    // [rows]
+  char* window;    // the scalars region: this rank's to stage and return, else rank 0's
+  int tokens;
+  int columns;
+  int width;
+  int entries;
+  const int* cells;
+  const int* terms;
+  const Origin* origins;
+  const int* rows;
+};
+
+struct Weights {
+  void* data;  // [rows], or null
+  Type type;
+};
+
+struct Padding {
+  const int* rows;
+  int count;
+};
+
+// out[entry] = from[item], for each entry of each item; padding becomes zero.
+struct ScatterParams {
+  Table table;
+  Places from;
+  Matrix out;
+  int row_bytes;
+  Padding padding;
+  Probs probs;
+  Guard guard;
+};
+
+// to[item] = the sum of its terms, in fp32 and in the table's order. Weights apply to rows only.
+struct SumParams {
+  Table table;
+  Matrix rows;
+  Matrix slots;
+  Places to;
+  int row_bytes;
+  Type type;
+  Weights weights;
+  Probs probs;
+  Guard guard;
+};
+
+// The backward pass of a weighted sum: scatters each token times the row's weight, and writes
+// dots[entry] = token . rows[entry].
+struct WeightedScatterParams {
+  ScatterParams scatter;
+  Type type;
+  Weights weights;
+  Matrix rows;
+  Weights dots;  // null if not wanted; then `rows` is not read
+};
+
+// The widest access, up to 16 bytes, that suits rows of this size in all these matrices.
+inline int common_alignment(int row_bytes, std::initializer_list<Matrix> matrices) {
+  uint64_t bits = row_bytes | 16;
+  for (const Matrix& matrix : matrices) {
+    bits |= reinterpret_cast<uintptr_t>(matrix.data) | matrix.pitch;
+  }
+  return static_cast<int>(bits & -bits);
+}
+
+void scatter_rows_bulk(const ScatterParams& params, const Launcher& launcher);
+void scatter_rows_plain(const ScatterParams& params, int alignment, const Launcher& launcher);
+void sum_rows_bulk(const SumParams& params, const Launcher& launcher);
+void sum_rows_plain(const SumParams& params, int alignment, const Launcher& launcher);
+void scatter_rows_weighted(const WeightedScatterParams& params, const Launcher& launcher);
+
+inline void scatter_rows(const ScatterParams& p, const Launcher& launcher) {
+  const int alignment = common_alignment(p.row_bytes, {p.from.local, p.from.windows, p.out});
+  if (launcher.bulk && alignment == 16 && p.row_bytes > 0) return scatter_rows_bulk(p, launcher);
+  scatter_rows_plain(p, alignment, launcher);
+}
+
+inline void sum_rows(const SumParams& p, const Launcher& launcher) {
+  const int alignment = common_alignment(p.row_bytes, {p.rows, p.slots, p.to.local, p.to.windows});
+  if (launcher.bulk && alignment == 16 && p.row_bytes > 0) return sum_rows_bulk(p, launcher);
+  sum_rows_plain(p, alignment, launcher);
+}
+
+// Returns whether the code that this card runs was built with bulk copies.
+bool load_scatter_bulk(const Launcher& launcher);
+void load_scatter_plain(const Launcher& launcher);
+void load_scatter_weighted(const Launcher& launcher);
+void load_sum_bulk(const Launcher& launcher);
+void load_sum_plain(const Launcher& launcher);
+
+}  // namespace hybrid_ep

@@ -1,0 +1,151 @@
+// Planning. A route is one (token, expert) pair. Each rank sorts its own routes by destination
+// into its window (`publish_routes`), and after the barrier reads only those meant for it
+// (`count_rows`, `fill_tables`). So the work does not grow with the size of the group.
+#pragma once
+
+#include "host/launch.h"
+#include "tables.h"
+
+namespace hybrid_ep {
+
+constexpr int kPlanThreads = 1024;
+constexpr int kMaxSortBlocks = 64;
+
+// One route, as its destination sees it.
+struct alignas(16) Record {
+  int route;            // token * width + column, at the source
+  int place;            // among the source's routes to this expert
+  uint32_t visit : 24;  // among the source's tokens that come to this rank
+  uint32_t slot : 8;    // which of the token's slots is this rank's
+  uint16_t expert;      // among the destination's experts
+  uint16_t fanout;      // on a token's first route to this rank, how many it has; else 0
+};
+
+// What a source tells every rank.
+struct Summary {
+  int tokens_wanted;                // its token count, even if the window is too small for it
+  int width_wanted;                 // likewise, the most routes of one token
+  int width;                        // routes a token in `Record::route`
+  int has_bad_id;                   // an expert id was out of range
+  int64_t bad_id;                   // the first such
+  int first_record[kMaxRanks + 1];  // where each destination's records start
+  int visits[kMaxRanks];            // tokens that go to each destination
+};
+
+// From `count_rows` to `fill_tables`, a source each, starting at rank + 1 and ending with this one.
+struct Source {
+  int first_record;
+  int records;
+  int visits;
+  int width;
+};
+
+// From `count_rows` to `fill_tables`, a local expert each.
+struct Gap {
+  int first_row;  // of its padding
+  int rows;
+  int before;  // padding rows of earlier experts
+};
+
+// For the host, in pinned memory, followed by an int64 for each local expert: its padded count.
+// Mirrored by `_Report` in hybrid_ep/_cuda/planner.py.
+struct Report {
+  uint64_t ticket;  // written last
+  int64_t tokens_wanted;
+  int64_t width_wanted;
+  int64_t bad_rank;  // the lowest rank with an id out of range, or -1
+  int64_t bad_id;
+  int64_t rows;  // with padding
+  int64_t entries;
+  int64_t visits;
+  int64_t remote_visits;
+};
+
+// The planning region of a window, as byte offsets from the window's start.
+struct PlanRegion {
+  int64_t summary;        // Summary; read by peers
+  int64_t expert_counts;  // int[experts]; read by peers
+  int64_t records;        // Record[routes]; read by peers
+  int64_t targets;        // int[routes]
+  int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * ranks + 2]
+  int64_t sources;        // Source[ranks]
+  int64_t first_rows;     // int[ranks][local experts]
+  int64_t gaps;           // Gap[local experts]
+  int64_t end;
+
+  PlanRegion(int64_t start, int ranks, int experts, int64_t routes) : end(start) {
+    summary = take(sizeof(Summary));
+    expert_counts = take(sizeof(int) * experts);
+    records = take(sizeof(Record) * routes);
+    targets = take(sizeof(int) * routes);
+    block_counts = take(sizeof(int) * kMaxSortBlocks * (experts + 2 * ranks + 2));
+    sources = take(sizeof(Source) * ranks);
+    first_rows = take(sizeof(int) * experts);
+    gaps = take(sizeof(Gap) * (experts / ranks));
+  }
+
+ private:
+  int64_t take(int64_t bytes) {
+    const int64_t start = end;
+    end += round_up<int64_t>(bytes, 128);
+    return start;
+  }
+};
+
+// What every planning kernel knows.
+struct PlanContext {
+  char* windows;
+  int rank;
+  int ranks;
+  int experts;
+  int slots_per_token;
+  PlanRegion region;
+
+  template <typename T>
+  __host__ __device__ T* at(int of_rank, int64_t offset) const {
+    return reinterpret_cast<T*>(windows + of_rank * kWindowStride + offset);
+  }
+};
+
+struct PublishParams {
+  PlanContext context;
+  const void* routing;  // contiguous [tokens, columns]
+  int id_bytes;         // 2, 4 or 8 for expert ids; 1 for a boolean map
+  int tokens;           // 0 if the window is too small
+  int columns;
+  int width;  // routes kept for each token
+  int tokens_wanted;
+  int* cells;  // out, [tokens, width]: the route's element of `routing`, or -1
+  int* terms;  // out, [tokens, width]: the slots to sum; `fill_tables` adds this rank's rows
+};
+
+struct CountParams {
+  PlanContext context;
+  int pad_multiple;
+  int64_t* tokens_per_expert;         // out
+  int64_t* padded_tokens_per_expert;  // out
+  int* expert_offsets;                // out
+  uint64_t* identity;                 // out: the epoch at which the plan was made
+  Report* report;                     // out
+  uint64_t ticket;
+};
+
+struct FillParams {
+  PlanContext context;
+  int entries;
+  const int* cells;
+  int* terms;
+  Item* pulls;      // out, [visits]
+  Item* pushes;     // out, [remote visits]
+  Origin* origins;  // out, [entries]
+  int* rows;        // out: each entry's row, then the rows that are padding
+};
+
+void publish_routes(const PublishParams& params, const Launcher& launcher);
+void count_rows(const CountParams& params, const Launcher& launcher);
+void fill_tables(const FillParams& params, const Launcher& launcher);
+
+void load_plan_source(const Launcher& launcher);
+void load_plan_destination(const Launcher& launcher);
+
+}  // namespace hybrid_ep

@@ -1,0 +1,185 @@
+// The destination's half of planning: lay out the rows, then turn records into movers' tables.
+#include <cub/block/block_scan.cuh>
+
+#include "device/ptx.cuh"
+#include "device/warp.cuh"
+#include "kernels/barrier.h"
+#include "kernels/plan.h"
+
+namespace hybrid_ep {
+namespace {
+
+constexpr int kCountThreads = 256;
+static_assert(kCountThreads >= kMaxRanks);
+
+// Sources in the order of `Source`: rotated, so that no two ranks start on the same link.
+__device__ int source_rank(const PlanContext& c, int turn) { return (c.rank + 1 + turn) % c.ranks; }
+
+// What the group's summaries add up to.
+struct Totals {
+  int tokens_wanted;
+  int width_wanted;
+  int bad_rank;
+  int visits;
+  int remote_visits;
+};
+
+// A thread for each source.
+__device__ void read_summary(const PlanContext& c, int turn, Totals& totals) {
+  const int rank = source_rank(c, turn);
+  const Summary& summary = *c.at<Summary>(rank, c.region.summary);
+  const int first = summary.first_record[c.rank];
+  const Source source{first, summary.first_record[c.rank + 1] - first, summary.visits[c.rank],
+                      summary.width};
+  const int tokens_wanted = summary.tokens_wanted, width_wanted = summary.width_wanted;
+  if (summary.has_bad_id) atomicMin(&totals.bad_rank, rank);
+  atomicMax(&totals.tokens_wanted, tokens_wanted);
+  atomicMax(&totals.width_wanted, width_wanted);
+  atomicAdd(&totals.visits, source.visits);
+  if (rank != c.rank) atomicAdd(&totals.remote_visits, source.visits);
+  c.at<Source>(c.rank, c.region.sources)[turn] = source;
+}
+
+// One block: gives each (source, local expert) its first row, and reports the counts to the host.
+__global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountParams p) {
+  using Scan = cub::BlockScan<int64_t, kCountThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  extern __shared__ int counts[];  // [source][local expert]
+  __shared__ Scan::TempStorage scan_storage;
+  __shared__ Totals totals;
+  const PlanContext& c = p.context;
+  const Control& control = *c.at<Control>(c.rank, 0);
+  // The host is watching the failure record too.
+  if (control.failed) return;
+  if (threadIdx.x == 0) totals = {0, 0, kMaxRanks, 0, 0};
+  __syncthreads();
+
+  // The last warps, so that these remote loads overlap those of the counts.
+  const int turn = kCountThreads - 1 - threadIdx.x;
+  if (turn < c.ranks) read_summary(c, turn, totals);
+  const int local_experts = c.experts / c.ranks;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < c.experts; i += kCountThreads) {
+    const int* const theirs = c.at<int>(i / local_experts, c.region.expert_counts);
+    counts[i] = theirs[c.rank * local_experts + i % local_experts];
+  }
+  __syncthreads();
+
+  int* const first_rows = c.at<int>(c.rank, c.region.first_rows);
+  int64_t* const split_sizes = reinterpret_cast<int64_t*>(p.report + 1);
+  int rows = 0, entries = 0;
+  for (int first = 0; first < local_experts; first += kCountThreads) {
+    const int expert = first + threadIdx.x;
+    int real = 0;
+    for (int rank = 0; expert < local_experts && rank < c.ranks; ++rank) {
+      real += counts[rank * local_experts + expert];
+    }
+    const int padded = round_up(real, p.pad_multiple);
+    // Two sums in one scan; neither reaches 2^31.
+    int64_t before, total;
+    Scan(scan_storage).ExclusiveSum(int64_t{padded} << 32 | real, before, total);
+    if (expert < local_experts) {
+      const int start = rows + static_cast<int>(before >> 32);
+      const int real_before = entries + static_cast<int>(before & INT_MAX);
+      split_sizes[expert] = padded;
+      p.tokens_per_expert[expert] = real;
+      p.padded_tokens_per_expert[expert] = padded;
+      p.expert_offsets[expert] = start + padded;
+      c.at<Gap>(c.rank, c.region.gaps)[expert] = {start + real, padded - real, start - real_before};
+      for (int rank = 0, row = start; rank < c.ranks; ++rank) {
+        first_rows[rank * local_experts + expert] = row;
+        row += counts[rank * local_experts + expert];
+      }
+    }
+    rows += static_cast<int>(total >> 32);
+    entries += static_cast<int>(total & INT_MAX);
+    __syncthreads();
+  }
+
+  if (threadIdx.x != 0) return;
+  *p.identity = control.epoch;
+  Report& report = *p.report;
+  const bool bad = totals.bad_rank < kMaxRanks;
+  report.tokens_wanted = totals.tokens_wanted;
+  report.width_wanted = totals.width_wanted;
+  report.bad_rank = bad ? totals.bad_rank : -1;
+  report.bad_id = bad ? c.at<Summary>(totals.bad_rank, c.region.summary)->bad_id : 0;
+  report.rows = rows;
+  report.entries = entries;
+  report.visits = totals.visits;
+  report.remote_visits = totals.remote_visits;
+  // Orders the report, and the other threads' split sizes, before the word that the host polls.
+  store_release(&report.ticket, p.ticket);
+}
+
+// A thread for each record that the group has for this rank.
+__global__ void __launch_bounds__(kPlanThreads) fill_tables_kernel(const FillParams p) {
+  __shared__ Source sources[kMaxRanks];
+  __shared__ int first_entry[kMaxRanks];
+  const PlanContext& c = p.context;
+  if (threadIdx.x < c.ranks) {
+    sources[threadIdx.x] = c.at<Source>(c.rank, c.region.sources)[threadIdx.x];
+  }
+  __syncthreads();
+  if (threadIdx.x < c.ranks) {
+    int before = 0;
+    for (int turn = 0; turn < threadIdx.x; ++turn) before += sources[turn].records;
+    first_entry[threadIdx.x] = before;
+  }
+  __syncthreads();
+
+  const int local_experts = c.experts / c.ranks;
+  const int* const first_rows = c.at<int>(c.rank, c.region.first_rows);
+  for (int entry = grid_thread_id(); entry < p.entries; entry += grid_threads()) {
+    int turn = 0;
+    for (int step = kMaxRanks / 2; step > 0; step /= 2) {
+      if (turn + step < c.ranks && first_entry[turn + step] <= entry) turn += step;
+    }
+    const int rank = source_rank(c, turn);
+    const bool own = rank == c.rank;
+    const Record record = c.at<Record>(
+        rank, c.region.records)[sources[turn].first_record + entry - first_entry[turn]];
+    const int row = first_rows[rank * local_experts + record.expert] + record.place;
+    p.rows[entry] = row;
+    p.origins[entry] = own ? Origin{kLocal, p.cells[record.route]} : Origin{rank, record.route};
+    if (own) p.terms[record.route] = row;
+    if (!record.fanout) continue;
+
+    // Deal the sources' visits out in turn. In plain order one link at a time would carry it all.
+    const int visit = record.visit, token = record.route / sources[turn].width;
+    int position = 0;
+    for (int other = 0; other < c.ranks; ++other) {
+      position += min(sources[other].visits, visit + (other < turn));
+    }
+    p.pulls[position] = {entry, record.fanout, own ? kLocal : rank, token};
+    if (!own) {
+      const int slot = token * c.slots_per_token + static_cast<int>(record.slot);
+      const int own_before = min(sources[c.ranks - 1].visits, visit);
+      p.pushes[position - own_before] = {entry, record.fanout, rank, slot};
+    }
+  }
+
+  for (int expert = grid_warp_id(); expert < local_experts; expert += grid_warps()) {
+    const Gap gap = c.at<Gap>(c.rank, c.region.gaps)[expert];
+    for (int i = lane_id(); i < gap.rows; i += 32) {
+      p.rows[p.entries + gap.before + i] = gap.first_row + i;
+    }
+  }
+}
+
+}  // namespace
+
+void count_rows(const CountParams& params, const Launcher& launcher) {
+  launcher.launch(count_rows_kernel, params, 1, kCountThreads,
+                  params.context.experts * sizeof(int));
+}
+
+void fill_tables(const FillParams& params, const Launcher& launcher) {
+  launcher.launch(fill_tables_kernel, params, ceil_div(params.entries, kPlanThreads), kPlanThreads);
+}
+
+void load_plan_destination(const Launcher& launcher) {
+  launcher.load(count_rows_kernel);
+  launcher.load(fill_tables_kernel);
+}
+
+}  // namespace hybrid_ep

@@ -1,0 +1,282 @@
+// The source's half of planning: a stable counting sort of its routes, in two kernels.
+#include "device/warp.cuh"
+#include "kernels/barrier.h"
+#include "kernels/plan.h"
+
+namespace hybrid_ep {
+namespace {
+
+// A route's target is `rank << 16 | expert`.
+constexpr int kNoTarget = -1;
+__device__ int rank_of(int target) { return target >> 16; }
+__device__ int expert_of(int target) { return target & 0xffff; }
+
+// Where each count lies in a block's row of `block_counts`, and in its shared memory.
+struct Columns {
+  int routes;  // + rank: routes to that rank. Before these, routes to each expert.
+  int visits;  // + rank: tokens to that rank
+  int widest;  // the most routes of one token
+  int bad;     // INT_MAX - the first cell with an id out of range, so that 0 is "none"
+  int size;
+
+  __host__ __device__ explicit Columns(const PlanContext& c)
+      : routes(c.experts),
+        visits(routes + c.ranks),
+        widest(visits + c.ranks),
+        bad(widest + 1),
+        size(bad + 1) {}
+};
+
+struct RankSet {
+  static_assert(kMaxRanks <= 128);
+  unsigned __int128 bits = 0;
+
+  // True if the rank is new.
+  __device__ bool add(int rank) {
+    const unsigned __int128 before = bits;
+    bits |= static_cast<unsigned __int128>(1) << rank;
+    return bits != before;
+  }
+
+  __device__ int count_below(int rank) const {
+    const unsigned __int128 below = bits & ((static_cast<unsigned __int128>(1) << rank) - 1);
+    return __popcll(static_cast<uint64_t>(below)) + __popcll(static_cast<uint64_t>(below >> 64));
+  }
+};
+
+__device__ int64_t read_id(const PublishParams& p, int cell) {
+  if (p.id_bytes == 8) return static_cast<const int64_t*>(p.routing)[cell];
+  if (p.id_bytes == 4) return static_cast<const int32_t*>(p.routing)[cell];
+  return static_cast<const int16_t*>(p.routing)[cell];
+}
+
+// Calls `found(column)` for each true element of one row of a boolean map, in order.
+template <typename Found>
+__device__ void for_each_true(const uint8_t* row, int columns, Found found) {
+  // Branch-free packing into bits keeps the loads of 64 columns in flight together.
+  const bool whole_words = (reinterpret_cast<uintptr_t>(row) | columns) % 8 == 0;
+  for (int first = 0; first < columns; first += 64) {
+    uint64_t bits = 0;
+    if (whole_words) {
+#pragma unroll
+      for (int i = 0; i < 64; i += 8) {
+        const uint64_t word =
+            first + i < columns ? *reinterpret_cast<const uint64_t*>(row + first + i) : 0;
+        // The top bit of each nonzero byte, then those eight bits side by side.
+        constexpr uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
+        const uint64_t tops = (((word & kLow) + kLow) | word) & ~kLow;
+        bits |= (tops * 0x0002040810204081 >> 56) << i;
+      }
+    } else {
+      for (int i = 0; i < min(64, columns - first); ++i) {
+        bits |= static_cast<uint64_t>(row[first + i] != 0) << i;
+      }
+    }
+    for (; bits; bits &= bits - 1) found(first + __ffsll(bits) - 1);
+  }
+}
+
+// A thread for each token: checks its routes, writes them in one form, and counts them.
+__global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const PublishParams p) {
+  extern __shared__ int counts[];
+  const PlanContext& c = p.context;
+  const Columns columns(c);
+  for (int i = threadIdx.x; i < columns.size; i += blockDim.x) counts[i] = 0;
+  __syncthreads();
+  // After a failure, what lies here may be rows that a late peer is still reading.
+  if (c.at<Control>(c.rank, 0)->failed) return;
+
+  int* const targets = c.at<int>(c.rank, c.region.targets);
+  const int local_experts = c.experts / c.ranks;
+  const BlockShare share(p.tokens);
+  for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
+    const int first_route = token * p.width, first_cell = token * p.columns;
+    RankSet visited;
+    int routes = 0;
+    const auto add_route = [&](int expert, int column) {
+      if (routes < p.width) {
+        const int rank = expert / local_experts;
+        targets[first_route + routes] = rank << 16 | expert;
+        p.cells[first_route + routes] = first_cell + column;
+        atomicAdd(&counts[expert], 1);
+        atomicAdd(&counts[columns.routes + rank], 1);
+        if (visited.add(rank)) atomicAdd(&counts[columns.visits + rank], 1);
+      }
+      ++routes;
+    };
+    if (p.id_bytes == 1) {
+      for_each_true(static_cast<const uint8_t*>(p.routing) + first_cell, p.columns,
+                    [&](int expert) { add_route(expert, expert); });
+      if (routes > p.width) atomicMax(&counts[columns.widest], routes);
+    } else {
+      for (int column = 0; column < p.columns; ++column) {
+        const int64_t id = read_id(p, first_cell + column);
+        if (id >= 0 && id < c.experts) {
+          add_route(static_cast<int>(id), column);
+        } else if (id != -1) {
+          atomicMax(&counts[columns.bad], INT_MAX - (first_cell + column));
+        }
+      }
+    }
+    for (; routes < p.width; ++routes) {
+      targets[first_route + routes] = kNoTarget;
+      p.cells[first_route + routes] = -1;
+    }
+  }
+  __syncthreads();
+  int* const mine = c.at<int>(c.rank, c.region.block_counts) + blockIdx.x * columns.size;
+  for (int i = threadIdx.x; i < columns.size; i += blockDim.x) mine[i] = counts[i];
+}
+
+// Sets `next` to what earlier blocks counted, and `first_record` to each destination's start.
+__device__ void start_counters(const PlanContext& c, int* next, int* first_record) {
+  __shared__ int routes_to[kMaxRanks];
+  const Columns columns(c);
+  for (int i = threadIdx.x; i < columns.size; i += blockDim.x) next[i] = 0;
+  if (threadIdx.x < kMaxRanks) routes_to[threadIdx.x] = 0;
+  __syncthreads();
+  const int* const block_counts = c.at<int>(c.rank, c.region.block_counts);
+  const int cells = gridDim.x * columns.size;
+  constexpr int kInFlight = 4;
+  for (int first = threadIdx.x; first < cells; first += kInFlight * kPlanThreads) {
+    int loaded[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const int i = first + k * kPlanThreads;
+      loaded[k] = i < cells ? block_counts[i] : 0;
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (!loaded[k]) continue;
+      const int i = first + k * kPlanThreads, block = i / columns.size, column = i % columns.size;
+      if (column >= columns.widest) {
+        atomicMax(&next[column], loaded[k]);
+        continue;
+      }
+      if (block < blockIdx.x) atomicAdd(&next[column], loaded[k]);
+      if (column >= columns.routes && column < columns.visits) {
+        atomicAdd(&routes_to[column - columns.routes], loaded[k]);
+      }
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x <= c.ranks) {
+    int before = 0;
+    for (int rank = 0; rank < threadIdx.x; ++rank) before += routes_to[rank];
+    first_record[threadIdx.x] = before;
+  }
+  __syncthreads();
+}
+
+// By the last block, whose counters have reached the totals.
+__device__ void write_summary(const PublishParams& p, const int* totals, const int* first_record) {
+  const PlanContext& c = p.context;
+  const Columns columns(c);
+  Summary& summary = *c.at<Summary>(c.rank, c.region.summary);
+  int* const expert_counts = c.at<int>(c.rank, c.region.expert_counts);
+  for (int i = threadIdx.x; i < c.experts; i += blockDim.x) expert_counts[i] = totals[i];
+  if (threadIdx.x <= c.ranks) summary.first_record[threadIdx.x] = first_record[threadIdx.x];
+  if (threadIdx.x < c.ranks) summary.visits[threadIdx.x] = totals[columns.visits + threadIdx.x];
+  if (threadIdx.x == 0) {
+    summary.tokens_wanted = p.tokens_wanted;
+    summary.width_wanted = max(p.width, totals[columns.widest]);
+    summary.width = p.width;
+    summary.has_bad_id = totals[columns.bad] != 0;
+    summary.bad_id = totals[columns.bad] ? read_id(p, INT_MAX - totals[columns.bad]) : 0;
+  }
+}
+
+// The lanes of a warp that add one each to the same counter, and get its values in lane order.
+struct Team {
+  uint32_t lanes;
+  int start = 0;
+
+  __device__ void draw(int* counter) {
+    if (lane_id() == __ffs(lanes) - 1) start = atomicAdd(counter, __popc(lanes));
+  }
+
+  __device__ int number() const {
+    const int first = __shfl_sync(kAllLanes, start, lanes ? __ffs(lanes) - 1 : 0);
+    return first + __popc(lanes & ((1u << lane_id()) - 1));
+  }
+};
+
+// A thread for each route: numbers it within its expert and its destination, and writes its record.
+__global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
+  extern __shared__ int next[];
+  __shared__ int first_record[kMaxRanks + 1];
+  const PlanContext& c = p.context;
+  if (c.at<Control>(c.rank, 0)->failed) return;
+  const Columns columns(c);
+  start_counters(c, next, first_record);
+
+  const int* const targets = c.at<int>(c.rank, c.region.targets);
+  Record* const records = c.at<Record>(c.rank, c.region.records);
+  const BlockShare share(p.tokens);
+  const int end = share.end * p.width;
+  for (int first = share.begin * p.width; first < end; first += kPlanThreads) {
+    const int route = first + threadIdx.x, token = route / p.width;
+    const int target = route < end ? targets[route] : kNoTarget;
+    const bool live = target != kNoTarget;
+    const int rank = rank_of(target), expert = expert_of(target);
+
+    RankSet remote;
+    int fanout = 0;
+    bool leads = live;
+    for (int other = token * p.width; live && other < (token + 1) * p.width; ++other) {
+      const int other_rank = rank_of(targets[other]);
+      if (other_rank >= 0 && other_rank != c.rank) remote.add(other_rank);
+      fanout += other_rank == rank;
+      leads &= other_rank != rank || other >= route;
+    }
+
+    const uint32_t live_lanes = __ballot_sync(kAllLanes, live);
+    Team same_expert{__match_any_sync(kAllLanes, target) & live_lanes};
+    Team same_rank{__match_any_sync(kAllLanes, rank) & live_lanes};
+    Team same_rank_leads{same_rank.lanes & __ballot_sync(kAllLanes, leads)};
+    // Warps take turns at the counters, which is what makes the sort stable.
+    const int turns = ceil_div(min(end - first, kPlanThreads), 32);
+    for (int turn = 0; turn < turns; ++turn) {
+      if (turn == warp_id()) {
+        same_expert.draw(&next[expert]);
+        same_rank.draw(&next[columns.routes + rank]);
+        same_rank_leads.draw(&next[columns.visits + rank]);
+      }
+      __syncthreads();
+    }
+    const int place = same_expert.number(), position = same_rank.number();
+    const int visit = same_rank_leads.number();
+
+    const int slot = live ? remote.count_below(rank) : 0;
+    if (route < end) {
+      p.terms[route] = leads && rank != c.rank ? ~(token * c.slots_per_token + slot) : kNoTerm;
+    }
+    if (live) {
+      records[first_record[rank] + position] = {
+          route,
+          place,
+          static_cast<uint32_t>(visit),
+          static_cast<uint32_t>(slot),
+          static_cast<uint16_t>(expert - rank * (c.experts / c.ranks)),
+          static_cast<uint16_t>(leads ? fanout : 0)};
+    }
+  }
+  if (blockIdx.x == gridDim.x - 1) write_summary(p, next, first_record);
+}
+
+}  // namespace
+
+void publish_routes(const PublishParams& params, const Launcher& launcher) {
+  // Both kernels must have the same grid: a block's counts are for its own share of the tokens.
+  const int blocks = std::min(kMaxSortBlocks, ceil_div(params.tokens * params.width, kPlanThreads));
+  const int shared_bytes = Columns(params.context).size * sizeof(int);
+  launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
+  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
+}
+
+void load_plan_source(const Launcher& launcher) {
+  launcher.load(count_routes_kernel);
+  launcher.load(sort_routes_kernel);
+}
+
+}  // namespace hybrid_ep

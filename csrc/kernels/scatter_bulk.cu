@@ -1,0 +1,89 @@
+// One row to many, with bulk copies: global -> shared once, shared -> global for each copy.
+#include "device/mover.cuh"
+#include "device/ptx.cuh"
+
+namespace hybrid_ep {
+namespace {
+
+constexpr int kMaxWarps = 16;
+constexpr int kMaxChunkBytes = 16384;
+constexpr int kStaticSharedBytes = 1024;
+
+struct Params {
+  ScatterParams scatter;
+  Chunking chunking;
+  int teams;  // a warp splits into this many teams of lanes, each with a stage of its own
+};
+
+__global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const Params params) {
+#if HYBRID_EP_HAS_BULK_COPY
+  extern __shared__ __align__(128) char stages[];
+  __shared__ SharedBarrier barriers[kMaxWarps];
+  const ScatterParams& p = params.scatter;
+  const Chunking& chunking = params.chunking;
+  const int team_size = 32 / params.teams;
+  const int team = lane_id() / team_size, member = lane_id() % team_size;
+  char* const stage = stages + (warp_id() * params.teams + team) * chunking.chunk_bytes;
+  SharedBarrier& loaded = barriers[warp_id()];
+
+  if (lane_id() == 0) loaded.init(params.teams);
+  // Orders the barrier's set-up, and the ordinary writes of earlier kernels, before bulk copies.
+  fence_all_proxies();
+  __syncwarp();
+
+  const uint32_t units = chunking.units(p.table), stride = grid_warps() * params.teams;
+  uint32_t unit = team * grid_warps() + grid_warp_id();
+  Item item = load_item(p.table, chunking.item(unit));
+  if (poison_if_failed(p.guard)) return;
+
+  const auto start_load = [&] {
+    if (member != 0) return;
+    if (item.count == 0) return loaded.arrive();
+    bulk_load(stage, p.from.of(item) + chunking.offset(unit), chunking.bytes(unit), loaded);
+  };
+  // The warp goes on while its first team has work.
+  const auto has_work = [&] { return unit - team * grid_warps() < units; };
+
+  if (has_work()) start_load();
+  scatter_side_jobs<16>(p);
+  for (uint32_t parity = 0; has_work(); parity ^= 1) {
+    // Both lookups overlap the load.
+    int row = load_entry(p.table, item, member);
+    const Item next = load_item(p.table, chunking.item(unit + stride));
+    loaded.wait(parity);
+    for (int i = member; i < item.count; row = load_entry(p.table, item, i += team_size)) {
+      bulk_store(p.out.row(row) + chunking.offset(unit), stage, chunking.bytes(unit));
+    }
+    // Every lane's stores must have read the stage before the next load overwrites it.
+    wait_bulk_stores_read();
+    __syncwarp();
+    item = next;
+    unit += stride;
+    if (has_work()) start_load();
+  }
+  // The barrier that follows vouches for these writes: finish them, and order them before it.
+  wait_bulk_stores_written();
+  fence_all_proxies();
+#endif
+}
+
+}  // namespace
+
+void scatter_rows_bulk(const ScatterParams& p, const Launcher& launcher) {
+  const Chunking chunking(p.row_bytes, kMaxChunkBytes, 128);
+  // Fill the SM's shared memory with loads in flight, whatever the row's width. Local memory would
+  // do with less; a peer's latency does not.
+  const int budget = launcher.shared_bytes - kStaticSharedBytes;
+  int teams = 1;
+  while (teams < 32 && kMaxWarps * teams * chunking.chunk_bytes < budget * 7 / 8) teams *= 2;
+  const int warps = std::min(kMaxWarps, budget / (teams * chunking.chunk_bytes));
+  launcher.launch(scatter_bulk_kernel, Params{p, chunking, teams},
+                  int64_t{chunking.units(p.table)} + p.padding.count, warps * 32,
+                  warps * teams * chunking.chunk_bytes);
+}
+
+bool load_scatter_bulk(const Launcher& launcher) {
+  return launcher.load(scatter_bulk_kernel).ptxVersion >= 90;
+}
+
+}  // namespace hybrid_ep

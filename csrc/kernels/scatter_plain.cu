@@ -1,0 +1,45 @@
+// One row to many, through registers: for sm_80, and for rows that bulk copies cannot take.
+#include "device/mover.cuh"
+
+namespace hybrid_ep {
+namespace {
+
+constexpr int kThreads = 768;
+constexpr int kWords = 12;
+
+template <int kBytes>
+__global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const ScatterParams p) {
+  if (poison_if_failed(p.guard)) return;
+  scatter_side_jobs<kBytes>(p);
+  const Chunking chunking(p.row_bytes, Chunk<kBytes, kWords>::kMaxBytes, 32 * kBytes);
+  for (uint32_t unit = grid_warp_id(); unit < chunking.units(p.table); unit += grid_warps()) {
+    const Item item = load_item(p.table, chunking.item(unit));
+    const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
+    Chunk<kBytes, kWords> chunk;
+    chunk.load(p.from.of(item) + offset, bytes);
+    for (int first = 0; first < item.count; first += 32) {
+      const int row = load_entry(p.table, item, first + lane_id());
+      for (int i = 0; i < min(32, item.count - first); ++i) {
+        chunk.store(p.out.row(__shfl_sync(kAllLanes, row, i)) + offset, bytes);
+      }
+    }
+  }
+}
+
+Kernel<ScatterParams> kernel_for(int alignment) {
+  if (alignment == 16) return scatter_plain_kernel<16>;
+  if (alignment == 8) return scatter_plain_kernel<8>;
+  return alignment == 4 ? scatter_plain_kernel<4> : scatter_plain_kernel<2>;
+}
+
+}  // namespace
+
+void scatter_rows_plain(const ScatterParams& p, int alignment, const Launcher& launcher) {
+  launcher.launch(kernel_for(alignment), p, int64_t{p.table.count} + p.padding.count, kThreads);
+}
+
+void load_scatter_plain(const Launcher& launcher) {
+  for (int alignment : {2, 4, 8, 16}) launcher.load(kernel_for(alignment));
+}
+
+}  // namespace hybrid_ep

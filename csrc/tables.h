@@ -1,0 +1,43 @@
+// The index tables that planning writes and the movers read, and how windows are addressed.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+
+namespace hybrid_ep {
+
+constexpr int kMaxRanks = 128;
+
+// Rank r's window is mapped at `windows + r * kWindowStride`, so it can grow without moving.
+constexpr int64_t kWindowStride = int64_t{1} << 36;
+
+// In place of a rank: the caller's own tensor, not a window.
+constexpr int kLocal = -1;
+
+// A term of a sum is a row (>= 0), slot s of this rank's window (~s), or nothing.
+constexpr int kNoTerm = INT_MIN;
+
+// One token's visit to this rank.
+struct alignas(16) Item {
+  int first;  // its first entry in the table's `entries`
+  int count;  // how many rows it has here
+  int rank;   // the source, or kLocal
+  int index;  // the token (dispatch) or its slot (combine) at the source
+};
+
+// Where a row's prob comes from, and where its gradient goes.
+struct alignas(8) Origin {
+  int rank;   // the source, or kLocal
+  int index;  // the route in the source's window; for kLocal, the cell of `probs`
+};
+
+// A mover's work list. Without `items`, item i is local token i with entries [i * width, +width).
+// Without `entries`, entry e is row e.
+struct Table {
+  const Item* items;
+  const int* entries;
+  int count;
+  int width;
+};
+
+}  // namespace hybrid_ep

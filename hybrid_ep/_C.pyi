@@ -1,0 +1,106 @@
+"""The CUDA extension (csrc/bindings.cpp). Addresses are ints, and 0 is null.
+
+A tuple holds the fields of the C++ struct of the same name, in order.
+"""
+
+from typing import TypeAlias
+
+MAX_RANKS: int
+WINDOW_STRIDE: int
+CONTROL_BYTES: int
+FAILED_OFFSET: int
+FAILURE_BYTES: int
+REPORT_BYTES: int
+
+_Table: TypeAlias = tuple[int, int, int, int]
+_Matrix: TypeAlias = tuple[int, int]
+_Weights: TypeAlias = tuple[int, int]
+_Padding: TypeAlias = tuple[int, int]
+_Guard: TypeAlias = tuple[int, int, int, int, int]
+_Probs: TypeAlias = tuple[int, ...]  # empty for none
+_BarrierSetup: TypeAlias = tuple[int, int, int, int, int]  # BarrierParams less signature and plan
+
+class CudaError(OSError): ...
+
+class Memory:
+    def __init__(self, device: int, /) -> None: ...
+    @property
+    def granularity(self) -> int: ...
+    def reserve(self, nbytes: int, /) -> int: ...
+    def unreserve(self, address: int, nbytes: int, /) -> None: ...
+    def create(self, address: int, nbytes: int, shared: bool, /) -> int: ...
+    def attach(self, address: int, nbytes: int, descriptor: int, /) -> None: ...
+    def unmap(self, address: int, nbytes: int, /) -> None: ...
+    def clear(self, address: int, nbytes: int, /) -> None: ...
+
+def planning_bytes(ranks: int, experts: int, routes: int, /) -> int: ...
+
+class PlanContext:
+    def __init__(
+        self,
+        windows: int,
+        rank: int,
+        ranks: int,
+        experts: int,
+        slots_per_token: int,
+        planning_offset: int,
+        routes: int,
+        /,
+    ) -> None: ...
+
+class Queue:
+    bulk: bool  # stays False on a card without bulk copies
+    @property
+    def was_captured(self) -> bool: ...
+    def __init__(self, device: int, sms: int, /) -> None: ...
+    def begin(self, stream: int, /) -> bool: ...
+    def end(self) -> None: ...
+    def idle(self) -> bool: ...
+    def wait_done(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
+    def ready(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
+    def done(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
+    def publish_routes(self, context: PlanContext, fields: tuple[int, ...], /) -> None: ...
+    def count_rows(self, context: PlanContext, fields: tuple[int, ...], /) -> None: ...
+    def fill_tables(self, context: PlanContext, fields: tuple[int, ...], /) -> None: ...
+    def await_report(self, report: int, ticket: int, failure: int, /) -> bool: ...
+    def scatter_rows(
+        self,
+        table: _Table,
+        local: _Matrix,
+        windows: _Matrix,
+        out: _Matrix,
+        row_bytes: int,
+        padding: _Padding,
+        probs: _Probs,
+        guard: _Guard,
+        /,
+    ) -> None: ...
+    def scatter_rows_weighted(
+        self,
+        table: _Table,
+        local: _Matrix,
+        windows: _Matrix,
+        out: _Matrix,
+        row_bytes: int,
+        padding: _Padding,
+        guard: _Guard,
+        row_type: int,
+        weights: _Weights,
+        rows: _Matrix,
+        dots: _Weights,
+        /,
+    ) -> None: ...
+    def sum_rows(
+        self,
+        table: _Table,
+        rows: _Matrix,
+        slots: _Matrix,
+        local: _Matrix,
+        windows: _Matrix,
+        row_bytes: int,
+        row_type: int,
+        weights: _Weights,
+        probs: _Probs,
+        guard: _Guard,
+        /,
+    ) -> None: ...

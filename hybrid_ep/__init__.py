@@ -1,0 +1,19 @@
+"""Dispatch and combine for mixture-of-experts training, fused with permute and padding."""
+
+from ._buffer import Buffer
+from ._errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
+from ._functions import combine, dispatch
+from ._plan import Plan
+from ._version import __version__
+
+__all__ = [
+    "Buffer",
+    "HybridEPError",
+    "PeerTimeout",
+    "Plan",
+    "RankMismatch",
+    "RoutingError",
+    "__version__",
+    "combine",
+    "dispatch",
+]

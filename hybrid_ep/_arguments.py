@@ -1,0 +1,142 @@
+"""Checks on the public functions' arguments. All are local, and come before anything is sent."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._limits import MAX_CELLS, MAX_RANKS
+from ._settings import Settings
+from ._signature import TYPE_CODES
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_ROW_TYPES = {"cuda": FLOAT_TYPES[:3], "cpu": FLOAT_TYPES}
+_ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
+
+
+def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    number = operator.index(value)
+    if number < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, not {number}.")
+    if highest is not None and number > highest:
+        raise ValueError(f"{name} is {number:,}, past the limit of {highest:,}.")
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not 0 < float(value) < float("inf"):
+        raise ValueError(f"{name} must be positive and finite, not {value}.")
+    return float(value)
+
+
+def check_group(group: Any) -> None:
+    if group is None:
+        return
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("This rank is not in the group; only its members build the buffer.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group or None, not {type(group).__name__}.")
+    integer("The group's size", group.size(), 1, MAX_RANKS)
+
+
+def resolve_device(device: Any) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        resolved = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device {device!r} is not valid: {error}") from None
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise ValueError(f"device must be a CUDA device or the CPU, not {resolved}.")
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (resolved.index or 0) >= found:
+        raise ValueError(f"device is {resolved}, but torch finds {found} CUDA devices.")
+    if resolved.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return resolved
+
+
+def check_row_type(name: str, dtype: Any, device: torch.device) -> None:
+    _check_type(name, dtype, _ROW_TYPES[device.type])
+
+
+def check_routing(routing: Any, settings: Settings) -> None:
+    _check_tensor("routing", routing, settings, _ROUTING_TYPES)
+    if routing.dim() != 2:
+        raise ValueError(
+            f"routing must be [tokens, k] ids or a [tokens, num_experts] boolean map, but its "
+            f"shape is {list(routing.shape)}."
+        )
+    if routing.dtype is torch.bool and routing.shape[1] != settings.num_experts:
+        raise ValueError(
+            f"A boolean routing needs a column for each of the {settings.num_experts} experts, "
+            f"but has {routing.shape[1]}."
+        )
+    if routing.numel() > MAX_CELLS:
+        raise ValueError(
+            f"routing has {routing.numel():,} elements, past the limit of {MAX_CELLS:,}."
+        )
+
+
+def check_matrix(name: str, matrix: Any, length: int, unit: str, settings: Settings) -> None:
+    _check_tensor(name, matrix, settings, _ROW_TYPES[settings.device.type])
+    shape = matrix.shape
+    if len(shape) != 2 or shape[0] != length:
+        raise ValueError(
+            f"{name} must be [{length}, hidden], as the plan has {length} {unit}, but its shape "
+            f"is {list(shape)}."
+        )
+    if shape[1] * matrix.itemsize > settings.row_bytes:
+        raise ValueError(
+            f"{name} has rows of {shape[1]} x {matrix.dtype}, wider than the buffer's "
+            f"{settings.hidden_size} x {settings.dtype}. Build it with a larger hidden_size or "
+            "dtype."
+        )
+
+
+def check_probs(probs: Any, routing_shape: torch.Size, settings: Settings) -> None:
+    _check_tensor("probs", probs, settings, TYPE_CODES)
+    if probs.shape != routing_shape:
+        raise ValueError(
+            f"probs must have the routing's shape, {list(routing_shape)}, not {list(probs.shape)}."
+        )
+
+
+def check_weights(weights: Any, num_rows: int, settings: Settings) -> None:
+    _check_tensor("weights", weights, settings, FLOAT_TYPES)
+    if weights.shape != (num_rows,):
+        raise ValueError(
+            f"weights must be [{num_rows}], one for each of the plan's rows, but its shape is "
+            f"{list(weights.shape)}."
+        )
+
+
+def _check_type(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {dtype!r}.")
+
+
+def _check_tensor(
+    name: str, tensor: Any, settings: Settings, allowed: Collection[torch.dtype]
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+    _check_type(name, tensor.dtype, allowed)
+    if tensor.device != settings.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {settings.device}.")
+    # The kernels read memory directly. A wrapper such as DTensor has none of its own.
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if wraps or tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be an ordinary dense tensor, not a wrapped or sparse one.")

@@ -1,0 +1,138 @@
+"""What the exchange asks of a back end: a barrier, a planner and the movers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._failure import Failure
+from ._layout import Layout
+from ._window import Windows
+
+
+@dataclass(slots=True)
+class Tables:
+    """A plan's contents. Each back end adds the index tables that its movers read."""
+
+    layout: Layout
+    routing_shape: torch.Size
+    tokens_per_expert: Tensor
+    padded_tokens_per_expert: Tensor
+    expert_offsets: Tensor
+    split_sizes: list[int]
+    num_rows: int
+
+
+class Demand(NamedTuple):
+    """What the group's routing asks for; the same on every rank."""
+
+    tokens: int
+    top_k: int
+    bad_rank: int  # the lowest rank with an expert id out of range, or -1
+    bad_id: int
+
+
+T = TypeVar("T", bound=Tables)
+T_contra = TypeVar("T_contra", bound=Tables, contravariant=True)
+
+
+class Barrier(Protocol[T_contra]):
+    """A failure is recorded, not raised. After one, every step of the back end does nothing but
+    fill the caller's results with NaN."""
+
+    def wait_done(self, signature: int) -> None:
+        """Waits until every peer has finished reading the previous operation's data."""
+
+    def ready(self, signature: int, tables: T_contra | None) -> None:
+        """Announces this rank's data, waits for every peer's, and compares the operations."""
+
+    def done(self) -> None:
+        """Announces that this rank has finished reading."""
+
+
+class Planner(Protocol[T]):
+    def region_bytes(self, routes: int) -> int:
+        """The size of a window's planning region."""
+
+    def publish(self, routing: Tensor, layout: Layout) -> T:
+        """Puts this rank's routes in its window or, if they do not fit, only their size."""
+
+    def count(self, tables: T, pad_multiple: int) -> None:
+        """Reads what the group has published, and lays out this rank's rows."""
+
+    def demand(self, tables: T) -> Demand:
+        """Waits for `count`, and gives the tables their sizes. Meaningless after a failure."""
+
+    def fill(self, tables: T) -> None:
+        """Completes the tables. Only if the demand fits their layout."""
+
+
+class Movers(Protocol[T_contra]):
+    """Matrices have contiguous rows; probs and weights are contiguous."""
+
+    def stage(self, tables: T_contra, x: Tensor, probs: Tensor | None) -> None:
+        """Copies tokens and their probs into this rank's window."""
+
+    def pull(
+        self,
+        tables: T_contra,
+        x: Tensor,
+        probs: Tensor | None,
+        rows: Tensor,
+        row_probs: Tensor | None,
+    ) -> None:
+        """Reads each token that comes here once, writes all its rows, and zeroes the padding."""
+
+    def pull_weighted(
+        self,
+        tables: T_contra,
+        x: Tensor,
+        weights: Tensor,
+        rows: Tensor,
+        saved_rows: Tensor | None,
+        dots: Tensor | None,
+    ) -> None:
+        """A pull that scales each row, and dots its token with the same row of `saved_rows`."""
+
+    def push(
+        self, tables: T_contra, rows: Tensor, weights: Tensor | None, row_probs: Tensor | None
+    ) -> None:
+        """Sums each visiting token's rows into its slot at the source, and sends its probs."""
+
+    def sum_slots(
+        self,
+        tables: T_contra,
+        rows: Tensor,
+        weights: Tensor | None,
+        row_probs: Tensor | None,
+        y: Tensor,
+        probs: Tensor | None,
+    ) -> None:
+        """Sums each token's slots and this rank's own rows into `y`, and fills `probs`."""
+
+
+class Backend(Protocol[T]):
+    windows: Windows
+    failure: Failure
+
+    @property
+    def barrier(self) -> Barrier[T]: ...
+    @property
+    def planner(self) -> Planner[T]: ...
+    @property
+    def movers(self) -> Movers[T]: ...
+
+    def begin(self, tables: T | None) -> None:
+        """Starts an operation, after the one before. `tables` is None for making a plan."""
+
+    def end(self) -> None:
+        """Ends it."""
+
+    def drain(self) -> None:
+        """Waits until every operation so far has finished."""
+
+    def abandon(self) -> None:
+        """The process is exiting: stop waiting for peers."""

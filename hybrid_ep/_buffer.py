@@ -1,0 +1,136 @@
+"""The buffer: a group's shared memory, and the maker of plans."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _arguments as arguments
+from ._cpu import CpuBackend
+from ._errors import HybridEPError, PeerTimeout
+from ._exchange import Exchange
+from ._limits import MAX_EXPERTS, MAX_PAD_MULTIPLE, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
+from ._plan import Plan
+from ._rendezvous import Rendezvous
+from ._settings import Settings, agree
+
+
+class Buffer:
+    """The memory through which a group of ranks exchanges tokens. Building one is collective.
+
+    Args:
+        group: A gloo or NCCL process group, or None for this process alone.
+        hidden_size: With `dtype`, the widest row. Narrower rows use the same buffer.
+        num_experts: A multiple of the group's size. Rank r holds the r-th contiguous share.
+        top_k: The most experts for a token. A plan that needs more grows the buffer.
+        max_tokens: The most tokens on a rank. A plan that needs more grows the buffer.
+        dtype: bfloat16, float16 or float32; on the CPU also float64.
+        device: By default the current CUDA device if there is one, else the CPU.
+        num_sms: The most SMs that the buffer's kernels hold at once. By default, all.
+        ranks_per_node: Ranks that share memory. The whole group must, in this release.
+        timeout: Seconds to wait for a peer.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        *,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        max_tokens: int,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | int | None = None,
+        num_sms: int | None = None,
+        ranks_per_node: int | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        arguments.check_group(group)
+        device = arguments.resolve_device(device)
+        arguments.check_row_type("dtype", dtype, device)
+        integer = arguments.integer
+        settings = Settings(
+            rank=0 if group is None else group.rank(),
+            ranks=1 if group is None else group.size(),
+            hidden_size=integer("hidden_size", hidden_size, 1, MAX_ROW_BYTES // dtype.itemsize),
+            num_experts=integer("num_experts", num_experts, 1, MAX_EXPERTS),
+            top_k=integer("top_k", top_k, 1, MAX_TOP_K),
+            max_tokens=integer("max_tokens", max_tokens, 0, MAX_TOKENS),
+            dtype=dtype,
+            device=device,
+            num_sms=None if num_sms is None else integer("num_sms", num_sms, 1),
+            ranks_per_node=(
+                None if ranks_per_node is None else integer("ranks_per_node", ranks_per_node, 1)
+            ),
+            timeout=arguments.seconds("timeout", timeout),
+        )
+        self._exchange = _connect(group, settings)
+
+    def plan(self, routing: Tensor, *, pad_multiple: int = 1) -> Plan:
+        """Works out who sends what, and to which row. Collective; waits for the counts.
+
+        Args:
+            routing: Expert ids `[tokens, k]`, with -1 for none, or a boolean map
+                `[tokens, num_experts]`. Ranks may bring different numbers of tokens.
+            pad_multiple: Each expert's rows are padded with zeros to a multiple of this.
+        """
+        exchange = self._exchange
+        arguments.check_routing(routing, exchange.settings)
+        pad_multiple = arguments.integer("pad_multiple", pad_multiple, 1, MAX_PAD_MULTIPLE)
+        return Plan(exchange, exchange.plan(routing, pad_multiple))
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that this rank holds for the buffer now."""
+        return self._exchange.backend.windows.nbytes
+
+    def check(self) -> None:
+        """Waits for the buffer's work on the device, and raises any pending error."""
+        self._exchange.check()
+
+    def close(self) -> None:
+        """Frees the memory once this rank's queued work has run. Local, and may be repeated."""
+        self._exchange.close()
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError("A Buffer cannot be copied or pickled: it is memory shared with its peers.")
+
+
+def _connect(group: dist.ProcessGroup | None, settings: Settings) -> Exchange:
+    backend_type = find_backend(settings.device)
+    rendezvous = Rendezvous(group, settings.timeout)
+    try:
+        settings = agree(settings, rendezvous)
+        exchange = Exchange(settings, rendezvous, backend_type(settings))
+    except (ValueError, HybridEPError) as error:
+        if not isinstance(error, PeerTimeout):
+            rendezvous.linger()
+        raise
+    rendezvous.linger()
+    return exchange
+
+
+def find_backend(device: torch.device) -> Any:
+    """The class of the back end for a device."""
+    if device.type == "cpu":
+        return CpuBackend
+    try:
+        from ._cuda import CudaBackend
+    except ImportError as error:
+        raise HybridEPError(
+            f"hybrid-ep has no CUDA extension ({error}). Put the CUDA toolkit's nvcc on PATH or "
+            "set CUDA_HOME, then run `pip install --force-reinstall --no-deps .` in its source "
+            "folder. For the CPU back end, pass device='cpu'."
+        ) from error
+    if torch.cuda.is_current_stream_capturing():
+        raise HybridEPError("Build the buffer before capturing a CUDA graph, not during.")
+    return CudaBackend

@@ -1,0 +1,5 @@
+"""The CPU back end: the same protocol over shared memory, for tests and debugging."""
+
+from .backend import CpuBackend
+
+__all__ = ["CpuBackend"]

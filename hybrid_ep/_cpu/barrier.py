@@ -1,0 +1,111 @@
+"""The barrier of csrc/kernels/barrier.cu, step for step, between processes."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from .._failure import MISMATCH, TIMEOUT, Failure, RankSet
+from .._limits import MAX_RANKS
+from .._settings import Settings
+from .._window import Windows
+
+if TYPE_CHECKING:
+    from .planner import CpuTables
+
+
+class _Mailbox(ctypes.Structure):
+    _fields_ = (
+        ("ready", ctypes.c_uint64),
+        ("signature", ctypes.c_uint64),
+        ("plan", ctypes.c_uint64),
+        ("done", ctypes.c_uint64),
+        ("gave_up", ctypes.c_uint64),
+        ("missing", RankSet),
+    )
+
+
+class _Control(ctypes.Structure):
+    _fields_ = (("epoch", ctypes.c_uint64), ("mailboxes", _Mailbox * MAX_RANKS))
+
+
+class CpuBarrier:
+    def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
+        self._rank = rank = settings.rank
+        self._timeout = settings.timeout
+        self._failure = failure
+        self._fence_lock = threading.Lock()
+        controls = [_Control.from_address(windows.address(r)) for r in range(settings.ranks)]
+        peers = [peer for peer in range(settings.ranks) if peer != rank]
+        self._control = controls[rank]
+        self._inboxes = {peer: self._control.mailboxes[peer] for peer in peers}
+        self._outboxes = [controls[peer].mailboxes[rank] for peer in peers]
+
+    @property
+    def epoch(self) -> int:
+        return int(self._control.epoch)
+
+    def wait_done(self, signature: int) -> None:
+        if not self._failure.kind:
+            self._await("done", self.epoch, signature)
+
+    def ready(self, signature: int, tables: CpuTables | None) -> None:
+        if self._failure.kind:
+            return
+        epoch, plan = self.epoch + 1, 0 if tables is None else tables.identity
+        # Before the wait, so that an interrupt cannot lead to one epoch being announced twice.
+        self._control.epoch = epoch
+        self._tell_peers("ready", epoch, signature=signature, plan=plan)
+        if not self._await("ready", epoch, signature):
+            return
+        for peer, box in self._inboxes.items():
+            if (box.signature, box.plan) != (signature, plan):
+                self._failure.plan = plan
+                self._failure.peer_signature, self._failure.peer_plan = box.signature, box.plan
+                self._fail(MISMATCH, peer, signature)
+                return
+
+    def done(self) -> None:
+        if not self._failure.kind:
+            self._tell_peers("done", self.epoch)
+
+    def _tell_peers(self, flag: str, value: int, **fields: object) -> None:
+        for box in self._outboxes:
+            for name, field in fields.items():
+                setattr(box, name, field)
+        self._fence()  # this rank's reads and writes, before the flag
+        for box in self._outboxes:
+            setattr(box, flag, value)
+
+    def _await(self, flag: str, epoch: int, signature: int) -> bool:
+        start, pause = time.monotonic(), 1e-5
+        while True:
+            waited = time.monotonic() - start
+            missing = [peer for peer, box in self._inboxes.items() if getattr(box, flag) < epoch]
+            quitters = [peer for peer, box in self._inboxes.items() if box.gave_up]
+            self._fence()  # the flags, before what they vouch for
+            if quitters:
+                self._failure.missing = self._inboxes[quitters[0]].missing
+                self._fail(TIMEOUT, quitters[0], signature)
+                return False
+            if not missing:
+                return True
+            if waited > self._timeout:
+                self._failure.missing = RankSet.of(missing)
+                self._tell_peers("gave_up", 1, missing=self._failure.missing)
+                self._fail(TIMEOUT, self._rank, signature)
+                return False
+            time.sleep(pause)
+            pause = min(1.5 * pause, 2e-3)
+
+    def _fail(self, kind: int, peer: int, signature: int) -> None:
+        self._failure.peer, self._failure.signature = peer, signature
+        self._failure.kind = kind
+
+    def _fence(self) -> None:
+        """Python has no fence. A release followed by an acquire is one, on x86 and on Arm."""
+        for _ in range(2):
+            with self._fence_lock:
+                pass

@@ -1,0 +1,140 @@
+"""Allocates a plan's tables, and launches the kernels that fill them (csrc/kernels/plan.h)."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._backend import Demand
+from .._failure import Failure
+from .._layout import Layout
+from .._settings import Settings
+from .._window import Windows
+from .tables import CudaTables
+
+_INT_MAX = 2**31 - 1
+
+
+class _Report(NamedTuple):
+    """Mirrors `Report` in csrc/kernels/plan.h."""
+
+    ticket: int
+    tokens_wanted: int
+    width_wanted: int
+    bad_rank: int
+    bad_id: int
+    rows: int
+    entries: int
+    visits: int
+    remote_visits: int
+
+
+_REPORT_WORDS = len(_Report._fields)
+
+
+class CudaPlanner:
+    def __init__(
+        self, settings: Settings, queue: _C.Queue, windows: Windows, failure: Failure
+    ) -> None:
+        self.stream = 0
+        self._settings = settings
+        self._queue = queue
+        self._windows = windows
+        self._failure = ctypes.addressof(failure)
+        words = _REPORT_WORDS + settings.local_experts
+        self._pinned = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._report = self._pinned.data_ptr()
+        report = (ctypes.c_char * self._pinned.nbytes).from_address(self._report)
+        self._report_words = memoryview(report).cast("B").cast("q")
+        self._ticket = 0
+        self._layout: Layout | None = None
+        # `new_empty` on these is the cheapest way to allocate.
+        self._int32 = torch.empty(0, dtype=torch.int32, device=settings.device)
+        self._int64 = torch.empty(0, dtype=torch.int64, device=settings.device)
+
+    def region_bytes(self, routes: int) -> int:
+        return _C.planning_bytes(self._settings.ranks, self._settings.num_experts, routes)
+
+    def publish(self, routing: Tensor, layout: Layout) -> CudaTables:
+        if layout is not self._layout:
+            self._adopt(layout)
+        wanted, columns = shape = routing.shape
+        width = min(layout.top_k, columns) if routing.dtype is torch.bool else columns
+        tokens = wanted if wanted <= layout.max_tokens and width <= layout.top_k else 0
+        routing = routing.contiguous()
+        memory = self._int32.new_empty(2 + 2 * tokens * width)
+        identity = memory.data_ptr()
+        cells = identity + 8
+        terms = cells + 4 * tokens * width
+        source = (routing.data_ptr(), routing.itemsize, tokens, min(columns, _INT_MAX))
+        sizes = (min(width, _INT_MAX), min(wanted, _INT_MAX))
+        self._queue.publish_routes(self._context, (*source, *sizes, cells, terms))
+        experts = self._settings.local_experts
+        return CudaTables(
+            layout=layout,
+            routing_shape=shape,
+            tokens_per_expert=self._int64.new_empty(experts),
+            padded_tokens_per_expert=self._int64.new_empty(experts),
+            expert_offsets=self._int32.new_empty(experts),
+            split_sizes=[],
+            num_rows=0,
+            stream=self.stream,
+            width=width,
+            source_memory=memory,
+            identity=identity,
+            cells=cells,
+            terms=terms,
+        )
+
+    def count(self, tables: CudaTables, pad_multiple: int) -> None:
+        self._ticket += 1
+        fields = (
+            pad_multiple,
+            tables.tokens_per_expert.data_ptr(),
+            tables.padded_tokens_per_expert.data_ptr(),
+            tables.expert_offsets.data_ptr(),
+            tables.identity,
+            self._report,
+            self._ticket,
+        )
+        self._queue.count_rows(self._context, fields)
+
+    def demand(self, tables: CudaTables) -> Demand:
+        # It comes back every so often, so that Ctrl-C is heard. The barrier's timeout bounds it.
+        while not self._queue.await_report(self._report, self._ticket, self._failure):
+            pass
+        words = self._report_words.tolist()
+        report = _Report._make(words[:_REPORT_WORDS])
+        tables.split_sizes = words[_REPORT_WORDS:]
+        tables.num_rows, tables.entries = report.rows, report.entries
+        tables.visits, tables.remote_visits = report.visits, report.remote_visits
+        return Demand(report.tokens_wanted, report.width_wanted, report.bad_rank, report.bad_id)
+
+    def fill(self, tables: CudaTables) -> None:
+        # In order of alignment: items of 16 bytes, origins of 8, rows of 4.
+        items = tables.visits + tables.remote_visits
+        memory = self._int32.new_empty(4 * items + 2 * tables.entries + tables.num_rows)
+        tables.destination_memory = memory
+        tables.pulls = pulls = memory.data_ptr()
+        tables.pushes = pushes = pulls + 16 * tables.visits
+        tables.origins = origins = pulls + 16 * items
+        tables.rows = rows = origins + 8 * tables.entries
+        fields = (tables.entries, tables.cells, tables.terms, pulls, pushes, origins, rows)
+        self._queue.fill_tables(self._context, fields)
+
+    def _adopt(self, layout: Layout) -> None:
+        settings = self._settings
+        self._layout = layout
+        self._context = _C.PlanContext(
+            self._windows.base,
+            settings.rank,
+            settings.ranks,
+            settings.num_experts,
+            layout.slots_per_token,
+            layout.planning_offset,
+            layout.routes,
+        )

@@ -1,0 +1,32 @@
+"""The errors that are not a wrong argument."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class HybridEPError(RuntimeError):
+    """Something went wrong between ranks, or with the buffer's state."""
+
+
+class RoutingError(HybridEPError):
+    """An expert id is out of range. The buffer stays usable."""
+
+
+class PeerTimeout(HybridEPError):
+    """A peer did not arrive in time. Final: the buffer can only be closed."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks: list[int] = sorted(ranks)
+        """The ranks of the group that did not arrive."""
+
+
+class RankMismatch(HybridEPError):
+    """Ranks met with different operations. Final: the buffer can only be closed."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 3', or 'ranks 1, 3'."""
+    listed = sorted(ranks)
+    return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed))}"

@@ -1,0 +1,16 @@
+"""The largest sizes that the tables and kernels can hold. docs/interface.md lists them."""
+
+MAX_RANKS = 128  # a set of ranks is 128 bits
+MAX_EXPERTS = 16384  # a counter for each fits in any card's shared memory
+MAX_TOP_K = 1024  # planning a token takes time quadratic in its routes
+MAX_TOKENS = 2**24  # a record has 24 bits for a token's position
+MAX_ROW_BYTES = 2**24
+
+# Rows, routes and cells of the routing are indexed with 32 bits. Padding adds less than
+# MAX_EXPERTS * MAX_PAD_MULTIPLE rows, which keeps a rank's total well under 2**31.
+MAX_ROUTES = 2**30  # ranks * tokens * top_k: every route of the group may end on one rank
+MAX_CELLS = 2**30
+MAX_PAD_MULTIPLE = 2**14
+
+# Address space reserved for each rank's window.
+WINDOW_STRIDE = 2**36

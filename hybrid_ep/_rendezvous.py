@@ -1,0 +1,74 @@
+"""Small messages between the ranks of a group, through its store, while they set up windows.
+
+The group's own collectives would not do. They have no timeout of ours, cannot name who is missing,
+and on NCCL they would build a communicator and queue behind the caller's traffic.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+import zlib
+from typing import Any
+
+import torch.distributed as dist
+
+from ._errors import PeerTimeout, name_ranks
+
+_LINGER_SECONDS = 2.0
+
+
+class Rendezvous:
+    def __init__(self, group: dist.ProcessGroup | None, timeout: float) -> None:
+        self.rank = 0 if group is None else group.rank()
+        self.ranks = 1 if group is None else group.size()
+        self.timeout = timeout
+        self._store = None if group is None or self.ranks == 1 else _own_store(group)
+        self._round = 0
+
+    def gather(self, value: Any, during: str, timeout: float | None = None) -> list[Any]:
+        """Every rank's value, which must survive JSON."""
+        if self._store is None:
+            return [value]
+        self._round += 1
+        keys = [f"{self._round}/{rank}" for rank in range(self.ranks)]
+        timeout = self.timeout if timeout is None else timeout
+        deadline, pause = time.monotonic() + timeout, 1e-4
+        try:
+            self._store.set(keys[self.rank], json.dumps(value))
+            # Polling, because the store's own wait is deaf to Ctrl-C and blocks its other users.
+            while not self._store.check(keys):
+                if time.monotonic() > deadline and (missing := self._missing(keys)):
+                    raise PeerTimeout(
+                        f"{during}: rank {self.rank} waited {timeout:g} s for "
+                        f"{name_ranks(missing)}. Look there for a crash or a skipped call.",
+                        missing,
+                    )
+                time.sleep(pause)
+                pause = min(pause * 1.5, 0.02)
+            return [json.loads(self._store.get(key)) for key in keys]
+        except dist.DistError as error:
+            raise PeerTimeout(
+                f"{during}: rank {self.rank} lost the group's store, whose host has probably "
+                f"exited: {error}"
+            ) from error
+
+    def linger(self) -> None:
+        """Collective, briefly. Keeps the store's host alive until all have read the last round."""
+        with contextlib.suppress(PeerTimeout):
+            self.gather(None, "leaving", min(self.timeout, _LINGER_SECONDS))
+
+    def _missing(self, keys: list[str]) -> list[int]:
+        assert self._store is not None
+        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+
+
+def _own_store(group: dist.ProcessGroup) -> dist.Store:
+    """A part of the group's store that only this buffer uses."""
+    # Disjoint groups split from one parent can share a name, and with it a store.
+    members = zlib.crc32(str(dist.get_process_group_ranks(group)).encode())
+    store = dist.distributed_c10d._get_process_group_store(group)
+    store = dist.PrefixStore(f"hybrid_ep/{members}", store)
+    # Construction is collective, so every rank's count of buffers is the same.
+    return dist.PrefixStore(str(store.add(f"buffers/{group.rank()}", 1)), store)

@@ -1,0 +1,64 @@
+"""A buffer's settings, once the group has agreed on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ._errors import name_ranks
+from ._rendezvous import Rendezvous
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int
+    ranks: int
+    hidden_size: int
+    num_experts: int
+    top_k: int
+    max_tokens: int
+    dtype: torch.dtype
+    device: torch.device
+    num_sms: int | None
+    ranks_per_node: int | None
+    timeout: float
+
+    @property
+    def local_experts(self) -> int:
+        return self.num_experts // self.ranks
+
+    @property
+    def row_bytes(self) -> int:
+        return self.hidden_size * self.dtype.itemsize
+
+
+def agree(settings: Settings, rendezvous: Rendezvous) -> Settings:
+    """Collective. Raises on every rank or on none."""
+    equal = {
+        "hidden_size": settings.hidden_size,
+        "num_experts": settings.num_experts,
+        "dtype": str(settings.dtype),
+        "device": settings.device.type,
+        "ranks_per_node": settings.ranks_per_node,
+    }
+    largest = {"top_k": settings.top_k, "max_tokens": settings.max_tokens}
+    group = rendezvous.gather(equal | largest, "Buffer()")
+    for name in equal:
+        holders: dict[object, list[int]] = {}
+        for rank, theirs in enumerate(group):
+            holders.setdefault(theirs[name], []).append(rank)
+        if len(holders) > 1:
+            found = "; ".join(f"{value} on {name_ranks(on)}" for value, on in holders.items())
+            raise ValueError(f"{name} must be the same on every rank, but is {found}.")
+    if settings.num_experts % settings.ranks:
+        raise ValueError(
+            f"num_experts ({settings.num_experts}) must be a multiple of the group's size "
+            f"({settings.ranks})."
+        )
+    if settings.ranks_per_node is not None and settings.ranks_per_node < settings.ranks:
+        raise ValueError(
+            f"ranks_per_node={settings.ranks_per_node} would split {settings.ranks} ranks into "
+            "several nodes, and this release supports one."
+        )
+    return replace(settings, **{name: max(theirs[name] for theirs in group) for name in largest})
