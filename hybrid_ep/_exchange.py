@@ -58,8 +58,7 @@ class Exchange:
                     demand = planner.demand(tables)
                     self.raise_if_unusable()
                     self._raise_if_misrouted(demand)
-                    layout = self.layout
-                    if demand.tokens <= layout.max_tokens and demand.top_k <= layout.top_k:
+                    if self.layout.holds(demand.tokens, demand.top_k):
                         planner.fill(tables)
                         return tables
                 finally:

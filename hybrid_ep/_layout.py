@@ -42,6 +42,9 @@ class Layout:
     def routes(self) -> int:
         return self.max_tokens * self.top_k
 
+    def holds(self, tokens: int, top_k: int) -> bool:
+        return tokens <= self.max_tokens and top_k <= self.top_k
+
 
 def lay_out(
     settings: Settings, max_tokens: int, top_k: int, planning_bytes: Callable[[int], int]

@@ -20,9 +20,9 @@ class Settings:
     max_tokens: int
     dtype: torch.dtype
     device: torch.device
-    num_sms: int | None
-    ranks_per_node: int | None
-    timeout: float
+    num_sms: int | None = None
+    ranks_per_node: int | None = None
+    timeout: float = 600.0
 
     @property
     def local_experts(self) -> int:

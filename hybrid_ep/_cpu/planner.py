@@ -65,7 +65,7 @@ class CpuPlanner:
         bad_ids = targets[wrong][:1].tolist()
         targets = targets.masked_fill(wrong, -1)
         if not self._failure.kind:
-            fits = tokens <= layout.max_tokens and width <= layout.top_k
+            fits = layout.holds(tokens, width)
             shape = (tokens, width) if fits else (0, 0)
             summary = [tokens, width, *shape, len(bad_ids), sum(bad_ids)]
             self._summary(self._settings.rank, layout).copy_(torch.tensor(summary, device="cpu"))

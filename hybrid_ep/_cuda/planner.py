@@ -64,7 +64,7 @@ class CudaPlanner:
             self._adopt(layout)
         wanted, columns = shape = routing.shape
         width = min(layout.top_k, columns) if routing.dtype is torch.bool else columns
-        tokens = wanted if wanted <= layout.max_tokens and width <= layout.top_k else 0
+        tokens = wanted if layout.holds(wanted, width) else 0
         routing = routing.contiguous()
         memory = self._int32.new_empty(2 + 2 * tokens * width)
         identity = memory.data_ptr()

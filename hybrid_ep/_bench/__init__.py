@@ -1,0 +1,1 @@
+"""`hybrid-ep bench`: checks results, then times hybrid-ep beside its peers."""

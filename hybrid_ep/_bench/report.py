@@ -1,0 +1,73 @@
+"""The benchmark's results, as a table and as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .workload import Workload
+
+
+@dataclass
+class Section:
+    workload: Workload
+    times: dict[str, dict[str, float]] = field(default_factory=dict)  # contender, step: us
+    skipped: dict[str, str] = field(default_factory=dict)  # contender: why
+    buffer_bytes: int = 0
+    copy_microseconds: float | None = None
+    copy_gigabytes_per_second: float | None = None
+
+    def lines(self) -> list[str]:
+        steps = list(next(iter(self.times.values())))
+        widths = [max(len(step), 8) + 3 for step in steps]
+
+        def row(name: str, cells: list[str]) -> str:
+            return f"  {name:20}" + "".join(map(str.rjust, cells, widths))
+
+        lines = [self.workload.title(), row("", steps)]
+        for name, times in self.times.items():
+            lines.append(row(name, [f"{times[step]:,.1f}" for step in steps]))
+        lines += [f"  {name:20}   ({reason})" for name, reason in self.skipped.items()]
+        if self.copy_microseconds is not None:
+            lines.append(
+                f"  A local copy of as many bytes: {self.copy_microseconds:,.1f} us, "
+                f"{self.copy_gigabytes_per_second:,.0f} GB/s read plus written."
+            )
+        return [*lines, f"  buffer.nbytes: {self.buffer_bytes / 1e6:,.1f} MB."]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["workload"]["dtype"] = str(self.workload.dtype)
+        fields["microseconds"] = fields.pop("times")
+        return {"title": self.workload.title(), **fields}
+
+
+@dataclass
+class Results:
+    system: dict[str, Any]
+    start_up_seconds: float | None = None
+    sections: list[Section] = field(default_factory=list)
+
+    def table(self) -> str:
+        system = self.system
+        lines = [
+            f"hybrid-ep {system['hybrid_ep']}, torch {system['torch']}, {system['device']}, "
+            f"{system['ranks']} rank{'s' * (system['ranks'] > 1)}. Results checked.",
+            "Median microseconds, on the slowest rank. 'dispatch' includes planning.",
+        ]
+        if system["device"] == "CPU":
+            lines.append("The CPU back end is for debugging: these times say nothing of a GPU.")
+        if system["ranks_share_a_card"]:
+            lines.append("Ranks share a card and take turns: these times say nothing of speed.")
+        for section in self.sections:
+            lines += ["", *section.lines()]
+        if self.start_up_seconds is not None:
+            lines += ["", f"Construction and first call: {self.start_up_seconds:.3f} s."]
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self.system,
+            "start_up_seconds": self.start_up_seconds,
+            "workloads": [section.to_json() for section in self.sections],
+        }

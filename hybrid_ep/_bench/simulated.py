@@ -1,0 +1,101 @@
+"""A whole group played by one process, with every rank's window in local memory.
+
+The real planner and movers run, a step at a time for all ranks, so no barrier is needed. It shows
+what the SMs can do with a group's work, and nothing about the links between cards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from .._backend import Backend, Tables
+from .._buffer import find_backend
+from .._layout import lay_out
+from .._settings import Settings
+
+
+class SimulatedGroup:
+    def __init__(self, settings: Settings) -> None:
+        """`settings` are rank 0's."""
+        backend_type = find_backend(settings.device)
+        first = backend_type(settings)
+        self._windows = first.windows
+        self.backends: list[Backend[Any]] = [first]
+        for rank in range(1, settings.ranks):
+            self.backends.append(backend_type(replace(settings, rank=rank), self._windows))
+        self.layout = lay_out(
+            settings, settings.max_tokens, settings.top_k, first.planner.region_bytes
+        )
+        self._windows.grow_alone(self.layout.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        """Of one rank."""
+        return int(self._windows.nbytes)
+
+    @contextmanager
+    def rank(self, rank: int, tables: Tables | None) -> Iterator[Backend[Any]]:
+        backend = self.backends[rank]
+        backend.begin(tables)
+        try:
+            yield backend
+        finally:
+            backend.end()
+
+    def plan(self, routings: Sequence[Tensor], pad_multiple: int) -> list[Tables]:
+        plans = [self.publish(rank, routing) for rank, routing in enumerate(routings)]
+        for rank, tables in enumerate(plans):
+            self.complete(rank, tables, pad_multiple)
+        return plans
+
+    def publish(self, rank: int, routing: Tensor) -> Tables:
+        with self.rank(rank, None) as backend:
+            tables: Tables = backend.planner.publish(routing, self.layout)
+        return tables
+
+    def complete(self, rank: int, tables: Tables, pad_multiple: int) -> None:
+        with self.rank(rank, None) as backend:
+            backend.planner.count(tables, pad_multiple)
+            demand = backend.planner.demand(tables)
+            if not self.layout.holds(demand.tokens, demand.top_k):
+                raise ValueError(f"A simulated group cannot grow to meet {demand}.")
+            backend.planner.fill(tables)
+
+    def dispatch(
+        self, plans: Sequence[Tables], xs: Sequence[Tensor], probs: Sequence[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Every rank's rows and their probs."""
+        for rank, tables in enumerate(plans):
+            with self.rank(rank, tables) as backend:
+                backend.movers.stage(tables, xs[rank], probs[rank])
+        results = []
+        for rank, (tables, x) in enumerate(zip(plans, xs, strict=True)):
+            rows = x.new_empty(tables.num_rows, x.shape[1])
+            row_probs = probs[rank].new_empty(tables.num_rows)
+            with self.rank(rank, tables) as backend:
+                backend.movers.pull(tables, x, probs[rank], rows, row_probs)
+            results.append((rows, row_probs))
+        return results
+
+    def combine(self, plans: Sequence[Tables], rows: Sequence[Tensor]) -> list[Tensor]:
+        """Every rank's tokens."""
+        for rank, tables in enumerate(plans):
+            with self.rank(rank, tables) as backend:
+                backend.movers.push(tables, rows[rank], None, None)
+        results = []
+        for rank, tables in enumerate(plans):
+            y = rows[rank].new_empty(tables.routing_shape[0], rows[rank].shape[1])
+            with self.rank(rank, tables) as backend:
+                backend.movers.sum_slots(tables, rows[rank], None, None, y, None)
+            results.append(y)
+        return results
+
+    def close(self) -> None:
+        for backend in self.backends:
+            backend.drain()
+        self._windows.release()

@@ -1,0 +1,82 @@
+"""Runs each test that takes `me` on real processes, once for each back end and group size.
+
+    @pytest.mark.ranks(2, 4)
+    def test_something(me): ...
+
+`backends=` on the marker narrows the back ends.
+"""
+
+import importlib.util
+import inspect
+import os
+
+import pytest
+import torch
+
+from .ranks import Ranks
+
+BACKENDS = ("cpu", "cuda-bulk", "cuda-plain")
+WORLD_SIZE = 8
+
+# Makes `is_available` ask NVML, which leaves this process free to fork CUDA workers.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--require-gpu: torch finds no CUDA device")
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("ranks")
+    names = marker.kwargs.get("backends", BACKENDS) if marker else BACKENDS
+
+    def case(value, name, label):
+        return pytest.param(value, id=label, marks=[] if name == "cpu" else pytest.mark.gpu)
+
+    if "me" in metafunc.fixturenames:
+        cases = [case((n, size), n, f"{n}-{size}") for n in names for size in marker.args]
+        metafunc.parametrize("me", cases)
+    elif "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", [case(name, name, name) for name in names])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("megatron") and not importlib.util.find_spec("megatron"):
+        pytest.skip("needs megatron-core")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if "me" not in pyfuncitem.funcargs:
+        return None
+    body = pyfuncitem.function
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(body).parameters}
+    backend, size = arguments.pop("me")
+    pyfuncitem._request.getfixturevalue("run")(size, backend, body, **arguments)
+    return True
+
+
+def runner(size, prepare=None):
+    """For a `run` fixture: workers for each kind of device, started when first needed."""
+    pools = {kind: Ranks(size, kind, prepare) for kind in ("cpu", "cuda")}
+
+    def run(size, backend, body, **arguments):
+        return pools[backend.split("-")[0]].run(size, backend, body, **arguments)
+
+    yield run
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture(scope="session")
+def run():
+    """`run(size, backend, body, **arguments)` gives each rank's result."""
+    yield from runner(WORLD_SIZE)

@@ -1,0 +1,159 @@
+"""A set of worker processes, started once, that run test bodies as the ranks of a group."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import hybrid_ep
+
+CASE_SECONDS = 240
+GRACE_SECONDS = 5  # for the other ranks, once one has failed
+
+
+@dataclass
+class Rank:
+    """What a test body knows of itself."""
+
+    rank: int
+    size: int
+    group: dist.ProcessGroup
+    backend: str  # "cpu", "cuda-bulk" or "cuda-plain"
+    device: torch.device
+    cleanup: contextlib.ExitStack
+
+    def buffer(self, *, alone=False, **settings):
+        """A buffer on this rank's back end, closed after the test."""
+        defaults = {"hidden_size": 64, "num_experts": 2 * self.size, "top_k": 2, "max_tokens": 32}
+        defaults |= {"device": self.device, "timeout": 60}
+        buffer = hybrid_ep.Buffer(None if alone else self.group, **defaults | settings)
+        self.choose_mover(buffer._exchange.backend)
+        return self.cleanup.enter_context(buffer)
+
+    def choose_mover(self, backend):
+        if self.backend != "cpu":
+            backend.queue.bulk = bulk = self.backend == "cuda-bulk"
+            if backend.queue.bulk != bulk:
+                pytest.skip("this card has no bulk copies")
+
+    def regroup(self, *groups, backend="gloo"):
+        """From the whole world, moves into one of these new groups. False if it is in none."""
+        assert self.size == dist.get_world_size()
+        made = [dist.new_group(members, backend=backend) for members in groups]
+        for members, group in zip(groups, made, strict=True):
+            if self.rank in members:
+                self.cleanup.callback(dist.destroy_process_group, group)
+                self.rank, self.size, self.group = group.rank(), group.size(), group
+                return True
+        return False
+
+    def meet(self):
+        """A barrier between the hosts."""
+        dist.barrier(self.group)
+
+    def dawdle(self, seconds):
+        """Makes this rank late: on the GPU without holding up the host."""
+        if self.device.type == "cuda":
+            torch.cuda._sleep(int(seconds * 1.5e9))
+        else:
+            time.sleep(seconds)
+
+
+class Ranks:
+    """Workers are forked, so they have every test module, with pytest's asserts, at no cost.
+
+    The parent must therefore never initialise CUDA.
+    """
+
+    def __init__(self, size, device_type, prepare=None):
+        self._arguments = (size, device_type, prepare)
+        self._workers = []
+
+    def run(self, size, backend, body, **arguments):
+        """Runs `body(me, **arguments)` on the first `size` ranks, and returns their results."""
+        if not self._workers:
+            self._start()
+        pending = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
+        for pipe in pending:
+            pipe.send((size, backend, body.__module__, body.__name__, arguments))
+        outcomes, deadline = {}, time.monotonic() + CASE_SECONDS
+        while pending and (left := deadline - time.monotonic()) > 0:
+            for pipe in multiprocessing.connection.wait(pending, left):
+                try:
+                    outcome = pipe.recv()
+                except (EOFError, ConnectionError):
+                    outcome = ("failed", "the process died")
+                outcomes[pending.pop(pipe)] = outcome
+                if outcome[0] == "failed":
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        outcomes |= dict.fromkeys(pending.values(), ("failed", "did not finish"))
+        failures = [f"rank {r}: {text}" for r, (kind, text) in outcomes.items() if kind == "failed"]
+        if failures:
+            self.stop()  # they may be in the middle of a collective
+            raise AssertionError("\n".join(failures[:2]))
+        if outcomes[0][0] == "skipped":
+            pytest.skip(outcomes[0][1])
+        return [outcomes[rank][1] for rank in range(size)]
+
+    def stop(self):
+        for process, pipe in self._workers:
+            process.kill()
+            process.join()
+            pipe.close()
+        self._workers = []
+
+    def _start(self):
+        context = multiprocessing.get_context("fork")
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self._arguments[0]):
+            ours, theirs = context.Pipe()
+            arguments = (rank, theirs, self._folder.name, *self._arguments)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+
+def _serve(rank, pipe, folder, world_size, device_type, prepare):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    torch.set_num_threads(1)
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        if torch.cuda.device_count() < world_size:
+            os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # lets NCCL ranks share a card
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    # Fills `torch.empty` with NaN, which shows up any row that is never written.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    timeout = timedelta(seconds=CASE_SECONDS)
+    store = dist.FileStore(f"{folder}/store", world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
+    groups = {size: dist.new_group(range(size)) for size in range(1, world_size + 1)}
+    if prepare:
+        prepare(device)
+    gc.freeze()
+    while True:
+        size, backend, module, name, arguments = pipe.recv()
+        try:
+            with contextlib.ExitStack() as cleanup:
+                me = Rank(rank, size, groups[size], backend, device, cleanup)
+                try:
+                    result = getattr(importlib.import_module(module), name)(me, **arguments)
+                except (Exception, pytest.fail.Exception):
+                    # Before the clean-up, which may wait for peers.
+                    pipe.send(("failed", traceback.format_exc()))
+                    return
+            pipe.send(("passed", result))
+        except pytest.skip.Exception as reason:
+            pipe.send(("skipped", str(reason)))

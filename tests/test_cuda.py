@@ -1,0 +1,179 @@
+"""What only a GPU has: streams, graphs, SM limits, NCCL beside us, and offsets past 32 bits."""
+
+import ctypes
+import json
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import hybrid_ep
+from hybrid_ep import _failure, _layout, _limits
+
+from .cases import Case, Group, check_case
+
+BOTH = ["cuda-bulk", "cuda-plain"]
+BULK = ["cuda-bulk"]
+
+
+def test_python_mirrors_the_extension():
+    extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
+    from hybrid_ep._cuda.planner import _Report
+
+    assert extension.MAX_RANKS == _limits.MAX_RANKS
+    assert extension.WINDOW_STRIDE == _limits.WINDOW_STRIDE
+    assert extension.CONTROL_BYTES <= _layout.CONTROL_BYTES
+    assert ctypes.sizeof(_failure.Failure) == extension.FAILURE_BYTES
+    assert 8 * len(_Report._fields) == extension.REPORT_BYTES
+
+
+@pytest.mark.ranks(1, 2, backends=BOTH)
+def test_offsets_past_32_bits(me):
+    tokens, hidden = 37_500, 7168
+    buffer = me.buffer(hidden_size=hidden, num_experts=8, top_k=8, max_tokens=tokens)
+    generator = torch.Generator(me.device)
+
+    def tokens_of(rank):
+        generator.manual_seed(rank)
+        return torch.randn(tokens, hidden, device=me.device, generator=generator).bfloat16()
+
+    x = tokens_of(me.rank).requires_grad_()
+    plan = buffer.plan(torch.arange(8, device=me.device).expand(tokens, 8))
+    rows, _ = hybrid_ep.dispatch(x, plan)
+    assert rows.nbytes > 2**32
+    for source in range(me.size):
+        right = tokens_of(source)
+        for block in rows.detach().view(-1, me.size, tokens, hidden)[:, source]:
+            assert torch.equal(block, right)
+    y = hybrid_ep.combine(rows, plan, torch.full((len(rows),), 0.5, device=me.device))
+    assert torch.equal(y, 4 * x)
+    y.backward(x.detach())
+    assert torch.equal(x.grad, 4 * x)
+    me.cleanup.callback(torch.cuda.empty_cache)
+
+
+@pytest.mark.ranks(2, backends=BOTH)
+def test_a_window_past_32_bits(me):
+    tokens, hidden = 70_000, 32768
+    buffer = me.buffer(hidden_size=hidden, top_k=1, max_tokens=tokens)
+    assert buffer.nbytes > 2**32
+    count = tokens if me.rank == 0 else 0
+    x = torch.randn(count, hidden, dtype=torch.bfloat16, device=me.device)
+    plan = buffer.plan(torch.full((count, 1), 3, device=me.device))
+    assert torch.equal(hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan), x)
+    me.cleanup.callback(torch.cuda.empty_cache)
+
+
+@pytest.mark.ranks(1, 4, backends=BULK)
+def test_two_streams_share_a_buffer(me):
+    buffer = me.buffer()
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    groups = [Group(Case(seed=seed), me.size) for seed in range(2)]
+    xs = [group.xs[me.rank].to(me.device) for group in groups]
+    plans = [group.plan(me, buffer) for group in groups]
+    torch.cuda.synchronize()
+    rows, ys = [None, None], [None, None]
+    for n, stream in enumerate(streams):
+        with torch.cuda.stream(stream):
+            me.dawdle(0.05 * (n == me.rank % 2))
+            rows[n], _ = hybrid_ep.dispatch(xs[n], plans[n])
+    for n, stream in enumerate(streams):
+        with torch.cuda.stream(stream):
+            ys[n] = hybrid_ep.combine(rows[n], plans[n])
+    # The plans came from the default stream, whose allocator must not reuse them yet.
+    del plans
+    litter = [torch.full((n,), -7, dtype=torch.int32, device=me.device) for n in range(1, 600, 9)]
+    torch.cuda.synchronize()
+    for n, group in enumerate(groups):
+        group.assert_dispatched(me.rank, rows[n], group.xs)
+        assert torch.equal(ys[n], 2 * xs[n])
+    assert all((tensor == -7).all() for tensor in litter)
+
+
+@pytest.mark.ranks(8, backends=BULK)
+def test_nccl_on_a_side_stream_in_either_order(me):
+    if not me.regroup(range(4), backend="nccl"):
+        return
+    mine = torch.full((1 << 18,), float(me.rank), device=me.device)
+    gathered = mine.new_empty(me.size, len(mine))
+    dist.all_gather_into_tensor(gathered, mine, me.group)
+    group, buffer, side = Group(Case(), me.size), me.buffer(), torch.cuda.Stream()
+    x, plan = group.xs[me.rank].to(me.device), group.plan(me, buffer)
+
+    def gather():
+        with torch.cuda.stream(side):
+            dist.all_gather_into_tensor(gathered, mine, me.group)
+
+    for _ in range(5):
+        gathered.fill_(-1)
+        torch.cuda.synchronize()
+        if me.rank % 2 == 0:
+            gather()
+        rows, _ = hybrid_ep.dispatch(x, plan)
+        if me.rank % 2 == 1:
+            gather()
+        torch.cuda.synchronize()
+        group.assert_dispatched(me.rank, rows, group.xs)
+        assert gathered.mean(1).tolist() == list(range(me.size))
+
+
+@pytest.mark.ranks(2, backends=BULK)
+def test_a_graph_outlives_growth(me):
+    group, buffer = Group(Case(), me.size), me.buffer(hidden_size=4096)
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rows, _ = hybrid_ep.dispatch(x, plan)
+        y = hybrid_ep.combine(rows, plan)
+    for tokens in (8, 900):
+        check_case(me, Case(tokens=(tokens,)), buffer)
+        xs = group.random_tokens()
+        x.copy_(xs[me.rank])
+        graph.replay()
+        group.assert_dispatched(me.rank, rows, xs)
+        assert torch.equal(y, 2 * x)
+
+
+@pytest.mark.ranks(1, backends=BULK)
+def test_what_cannot_be_captured_says_so(me):
+    buffer, routing = me.buffer(), torch.zeros(4, 2, dtype=torch.int64, device=me.device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        routing.zero_()
+        with pytest.raises(hybrid_ep.HybridEPError, match="before the capture"):
+            buffer.plan(routing)
+        with pytest.raises(hybrid_ep.HybridEPError, match="before capturing"):
+            me.buffer()
+    check_case(me, Case(), buffer)
+
+
+@pytest.mark.ranks(2, backends=BOTH)
+def test_only_our_kernels_run_and_within_num_sms(me):
+    buffer = me.buffer(num_sms=3, max_tokens=4000)
+    ids = torch.randint(4, (4000, 2), device=me.device)
+    x = torch.randn(4000, 64, dtype=torch.bfloat16, device=me.device, requires_grad=True)
+    probs, y_grad = torch.rand(4000, 2, device=me.device, requires_grad=True), x.detach().clone()
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    me.cleanup.callback(setattr, torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        plan = buffer.plan(ids, pad_multiple=16)
+        rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
+        torch.autograd.grad(hybrid_ep.combine(rows, plan, row_probs), (x, probs), y_grad)
+        torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(path := f"{folder}/trace.json")
+        with open(path) as trace:
+            kernels = [e for e in json.load(trace)["traceEvents"] if e.get("cat") == "kernel"]
+    names = {kernel["name"] for kernel in kernels}
+    assert all("hybrid_ep::" in name for name in names), names
+    mover = me.backend.removeprefix("cuda-")
+    for kernel in (f"scatter_{mover}", f"sum_{mover}", "scatter_weighted", "fill_tables", "ready"):
+        assert any(f"{kernel}_kernel" in name for name in names), names
+    assert max(kernel["args"]["grid"][0] for kernel in kernels) == 3
+
+
+@pytest.mark.ranks(8, backends=["cpu", *BULK])
+def test_memory_at_the_deepseek_v3_shape(me):
+    buffer = me.buffer(hidden_size=7168, num_experts=256, top_k=8, max_tokens=4096)
+    assert 4096 * 7 * 7168 * 2 < buffer.nbytes <= 550e6

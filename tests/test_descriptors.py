@@ -1,0 +1,47 @@
+"""Windows' descriptors go only between the group's own processes."""
+
+import os
+import socket
+from contextlib import ExitStack, closing
+
+import pytest
+import torch.distributed as dist
+
+from hybrid_ep import _descriptors
+
+
+@pytest.fixture
+def inbox():
+    with closing(_descriptors.Inbox()) as inbox:
+        yield inbox
+
+
+def test_strangers_get_nothing_give_nothing_and_block_nothing(inbox, tmp_path):
+    with ExitStack() as stack:
+        window, fake = (stack.enter_context(open(tmp_path / name, "w")) for name in "wf")
+        silent, noisy = (
+            stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)) for _ in "sn"
+        )
+        for stranger in (silent, noisy):
+            stranger.connect("\0" + inbox.address["name"])
+        noisy.send(b"hello")
+        _descriptors.give(fake.fileno(), 1, inbox.address | {"secret": "0" * 32}, 5)
+        _descriptors.give(window.fileno(), 1, inbox.address, 5)
+        received = inbox.collect({1}, 5)
+        assert os.path.sameopenfile(received[1], window.fileno())
+        assert silent.recv(100) == noisy.recv(100) == b""
+
+
+def test_a_peer_that_sends_nothing_ends_the_wait(inbox):
+    assert inbox.collect({1}, 0.05) == {}
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_nothing_is_given_to_another_process_than_the_one_named(me):
+    with closing(_descriptors.Inbox()) as inbox:
+        addresses = [None, None]
+        dist.all_gather_object(addresses, inbox.address, me.group)
+        with pytest.raises(PermissionError, match="another process"):
+            _descriptors.give(0, me.rank, addresses[1 - me.rank] | {"pid": 1}, 5)
+        me.meet()
+        assert inbox.collect({1 - me.rank}, 0.05) == {}

@@ -1,0 +1,99 @@
+"""Closing, dropping and exiting: local, complete, and harmless to peers."""
+
+import gc
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import hybrid_ep
+
+from .cases import Case, Group, check_case
+from .programs import run_python, run_ranks
+
+ONE_MOVER = ["cpu", "cuda-bulk"]
+
+
+@pytest.mark.ranks(1, backends=ONE_MOVER)
+def test_a_closed_buffer_refuses_everything_but_close(me):
+    with me.buffer() as buffer:
+        group, plan = check_case(me, Case(), buffer)
+        assert buffer.nbytes > 0
+    buffer.close()
+    assert buffer.nbytes == 0
+    x = group.xs[0].to(me.device)
+    for call in (buffer.check, lambda: group.plan(me, buffer), lambda: hybrid_ep.dispatch(x, plan)):
+        with pytest.raises(hybrid_ep.HybridEPError, match="closed"):
+            call()
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_closing_harms_no_peer_that_is_still_reading(me):
+    group, buffer = Group(Case(), me.size), me.buffer()
+    plan, movers = group.plan(me, buffer), buffer._exchange.backend.movers
+    pull = movers.pull
+    if me.rank == 1:
+        movers.pull = lambda *arguments: (me.meet(), pull(*arguments))
+    rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
+    buffer.close()
+    if me.rank == 0:
+        me.meet()
+    group.assert_dispatched(me.rank, rows, group.xs)
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.parametrize("ending", ["close", "drop"])
+def test_nothing_leaks(me, ending):
+    def cycle():
+        sizes = {"hidden_size": 4096, "num_experts": 4, "top_k": 2, "max_tokens": 4096}
+        buffer = hybrid_ep.Buffer(me.group, **sizes, device=me.device)
+        plan = buffer.plan(torch.zeros(5000, 2, dtype=torch.int64, device=me.device))
+        if ending == "close":
+            buffer.close()
+        del buffer, plan
+
+    def held():
+        me.meet()
+        windows = Path("/proc/self/maps").read_text().count("memfd:hybrid_ep")
+        free = torch.cuda.mem_get_info()[0] if me.device.type == "cuda" else 0
+        me.meet()
+        return len(os.listdir("/proc/self/fd")), windows, free
+
+    cycle()
+    gc.collect()
+    before = held()
+    gc.disable()  # reference counts alone must do it
+    me.cleanup.callback(gc.enable)
+    for _ in range(3):
+        cycle()
+    assert held() == before
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_a_plan_keeps_its_buffer_alive(me):
+    group = Group(Case(), me.size)
+    sizes = {"hidden_size": 64, "num_experts": 4, "top_k": 2, "max_tokens": 24}
+    plan = group.plan(me, hybrid_ep.Buffer(me.group, **sizes, device=me.device))
+    gc.collect()
+    rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
+    group.assert_dispatched(me.rank, rows, group.xs)
+
+
+@pytest.mark.ranks(backends=ONE_MOVER)
+def test_exit_without_close_waits_for_no_peer(backend):
+    start = time.monotonic()
+    result = run_ranks(2, "tests/programs/leave_early.py", backend.split("-")[0])
+    assert "rank 0 left while rank 1 was still away" in result.stdout
+    assert "Traceback" not in result.stderr
+    assert time.monotonic() - start < 200, "it sat out the timeout"
+
+
+def test_importing_patches_nothing_and_starts_nothing():
+    run_python(
+        "-c",
+        "import sys, torch, hybrid_ep, megatron_integration\n"
+        "assert not torch.cuda.is_initialized()\n"
+        "assert not [name for name in sys.modules if name.split('.')[0] == 'megatron']",
+    )
