@@ -64,9 +64,9 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def runner(size, prepare=None):
+def runner(size, prepare=None, nccl=False):
     """For a `run` fixture: workers for each kind of device, started when first needed."""
-    pools = {kind: Ranks(size, kind, prepare) for kind in ("cpu", "cuda")}
+    pools = {kind: Ranks(size, kind, prepare, nccl) for kind in ("cpu", "cuda")}
 
     def run(size, backend, body, **arguments):
         return pools[backend.split("-")[0]].run(size, backend, body, **arguments)

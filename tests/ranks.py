@@ -76,8 +76,9 @@ class Ranks:
     The parent must therefore never initialise CUDA.
     """
 
-    def __init__(self, size, device_type, prepare=None):
-        self._arguments = (size, device_type, prepare)
+    def __init__(self, size, device_type, prepare, nccl):
+        """`prepare(device)` runs once in each worker. Groups are gloo's, or with `nccl` NCCL's."""
+        self._arguments = (size, device_type, prepare, nccl)
         self._workers = []
 
     def run(self, size, backend, body, **arguments):
@@ -125,7 +126,7 @@ class Ranks:
             self._workers.append((process, ours))
 
 
-def _serve(rank, pipe, folder, world_size, device_type, prepare):
+def _serve(rank, pipe, folder, world_size, device_type, prepare, nccl):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
     device = torch.device("cpu")
@@ -138,7 +139,8 @@ def _serve(rank, pipe, folder, world_size, device_type, prepare):
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     timeout = timedelta(seconds=CASE_SECONDS)
     store = dist.FileStore(f"{folder}/store", world_size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
+    kind = "nccl" if nccl and device_type == "cuda" else "gloo"
+    dist.init_process_group(kind, store=store, rank=rank, world_size=world_size, timeout=timeout)
     groups = {size: dist.new_group(range(size)) for size in range(1, world_size + 1)}
     if prepare:
         prepare(device)

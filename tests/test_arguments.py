@@ -22,7 +22,7 @@ GOOD = {"hidden_size": 64, "num_experts": 4, "top_k": 2, "max_tokens": 8, "devic
         ({"hidden_size": 64.0}, TypeError, "hidden_size must be an integer"),
         ({"hidden_size": 2**23 + 1}, ValueError, "hidden_size .* limit"),
         ({"num_experts": True}, TypeError, "num_experts"),
-        ({"num_experts": 16385}, ValueError, "num_experts .* limit of 16,384"),
+        ({"num_experts": 8193}, ValueError, "num_experts .* limit of 8,192"),
         ({"top_k": 0}, ValueError, "top_k"),
         ({"top_k": 1025}, ValueError, "top_k .* limit of 1,024"),
         ({"max_tokens": -1}, ValueError, "max_tokens"),

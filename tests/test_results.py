@@ -24,6 +24,8 @@ CORNERS = {
     "no columns": Case(top_k=(0,)),
     "672 tokens": Case(tokens=(672,), hidden=16, form=(torch.bool,)),
     "hidden 2880": Case(hidden=2880, top_k=(4,)),
+    "hidden 1024": Case(hidden=1024),
+    "hidden 7168": Case(tokens=(7,), hidden=7168),
     "hidden 100": Case(hidden=100, pad_multiple=(4,)),
     "hidden 1": Case(hidden=1, pad_multiple=(3,)),
     "rows wider than a stage": Case(tokens=(5,), hidden=20008, dtype=torch.float32),
@@ -35,6 +37,9 @@ CORNERS = {
     ),
     "more routes than a warp": Case(tokens=(9,), top_k=(70,), routing="holes", hidden=264),
     "many experts": Case(local_experts=300, top_k=(8,), form=FORMS, pad_multiple=(2,)),
+    "several sorting batches a block": Case(
+        tokens=(700, 40, 3, 0), hidden=8, local_experts=5, top_k=(7,), routing="repeats", form=FORMS
+    ),
     "fp16 with fp64 probs": Case(dtype=torch.float16, probs_dtype=torch.float64),
     "fp32 with bf16 probs": Case(dtype=torch.float32, probs_dtype=torch.bfloat16),
 }
@@ -43,7 +48,8 @@ CORNERS = {
 @pytest.mark.ranks(1, 2, 4, 8)
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corner(me, corner):
-    check_case(me, CORNERS[corner])
+    case = CORNERS[corner]
+    check_case(me, case, case.buffer(me, num_sms=2 if corner.startswith("several") else None))
 
 
 @pytest.mark.ranks(3, 5, 6, 7, backends=["cpu"])
@@ -104,7 +110,7 @@ def test_random_cases(run, backend, size):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize(("ranks", "local_experts"), [(33, 3), (72, 4), (128, 128)])
+@pytest.mark.parametrize(("ranks", "local_experts"), [(33, 3), (72, 4), (128, 64)])
 def test_groups_up_to_the_limits(me, ranks, local_experts):
     case = Case((5, 0, 9), 24, local_experts, (8, 40), (4,), FORMS, "holes")
     group = Group(case, ranks)

@@ -37,59 +37,73 @@ __device__ inline void store_global(uint4* address, uint4 value) {
 
 #if HYBRID_EP_HAS_BULK_COPY
 
+// For a whole warp. The shuffle hides where the address came from; otherwise the compiler derives
+// it again from a slow special register at each use in a loop.
 __device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+  return __shfl_sync(0xffffffffu, static_cast<uint32_t>(__cvta_generic_to_shared(pointer)), 0);
 }
 
-// A barrier in shared memory that counts arriving threads and the bytes of bulk loads.
-struct SharedBarrier {
-  uint64_t state;
+__device__ inline uint4 load_shared(uint32_t address) {
+  uint4 value;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}
 
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(arrivals)
+__device__ inline void store_shared(uint32_t address, uint4 value) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
+// Eight bytes of shared memory that count arriving threads and the bytes of bulk loads.
+struct SharedBarrier {
+  uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
                  : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-  __device__ void arrive_expecting(uint32_t bytes) {
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-        "r"(bytes)
-        : "memory");
+  __device__ void arrive_expecting(uint32_t bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
   }
 
   // Returns once the phase of that parity is complete.
-  __device__ void wait(uint32_t parity) {
+  __device__ void wait(uint32_t parity) const {
     uint32_t complete;
     do {
       asm volatile(
           "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
           " selp.u32 %0, 1, 0, p; }"
           : "=r"(complete)
-          : "r"(shared_address(this)), "r"(parity)
+          : "r"(address), "r"(parity)
           : "memory");
     } while (!complete);
   }
 };
 
 // Bulk copies take addresses and sizes that are multiples of 16. A load counts as one arrival.
-__device__ inline void bulk_load(void* shared, const void* global, uint32_t bytes,
-                                 SharedBarrier& barrier) {
+__device__ inline void bulk_load(uint32_t shared, const void* global, uint32_t bytes,
+                                 SharedBarrier barrier) {
   barrier.arrive_expecting(bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+          "r"(shared),
+      "l"(global), "r"(bytes), "r"(barrier.address)
       : "memory");
 }
 
-__device__ inline void bulk_store(void* global, const void* shared, uint32_t bytes) {
+__device__ inline void bulk_store(void* global, uint32_t shared, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
-               "r"(shared_address(shared)), "r"(bytes)
+               "r"(shared), "r"(bytes)
                : "memory");
 }
 
@@ -107,7 +121,9 @@ __device__ inline void fence_shared_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ inline void fence_all_proxies() { asm volatile("fence.proxy.async;" ::: "memory"); }
+__device__ inline void fence_global_proxy() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 #endif
 

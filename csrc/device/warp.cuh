@@ -9,6 +9,7 @@ constexpr uint32_t kAllLanes = 0xffffffffu;
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 __device__ inline int warp_id() { return threadIdx.x / 32; }
+__device__ inline uint32_t lanes_below() { return (1u << lane_id()) - 1; }
 
 // Numbered across the blocks first, so that a short list still spreads over every SM.
 __device__ inline int grid_warp_id() { return warp_id() * gridDim.x + blockIdx.x; }

@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
   if (c.at<Control>(c.rank, 0)->failed) return;
 
   int* const targets = c.at<int>(c.rank, c.region.targets);
-  const int local_experts = c.experts / c.ranks;
+  // Divides by the experts of a rank, exactly for numbers of up to 15 bits.
+  const uint32_t reciprocal = ceil_div<uint32_t>(1u << 31, c.experts / c.ranks);
   const BlockShare share(p.tokens);
   for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
     const int first_route = token * p.width, first_cell = token * p.columns;
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
     int routes = 0;
     const auto add_route = [&](int expert, int column) {
       if (routes < p.width) {
-        const int rank = expert / local_experts;
+        const int rank = __umulhi(2 * expert, reciprocal);
         targets[first_route + routes] = rank << 16 | expert;
         p.cells[first_route + routes] = first_cell + column;
         atomicAdd(&counts[expert], 1);
@@ -162,6 +163,7 @@ __device__ void start_counters(const PlanContext& c, int* next, int* first_recor
   __syncthreads();
   if (threadIdx.x <= c.ranks) {
     int before = 0;
+#pragma unroll 1
     for (int rank = 0; rank < threadIdx.x; ++rank) before += routes_to[rank];
     first_record[threadIdx.x] = before;
   }
@@ -186,18 +188,38 @@ __device__ void write_summary(const PublishParams& p, const int* totals, const i
   }
 }
 
-// The lanes of a warp that add one each to the same counter, and get its values in lane order.
-struct Team {
-  uint32_t lanes;
-  int start = 0;
+// The lanes of `among` whose key, one of `keys`, equals this lane's. Faster than `match.any`.
+__device__ uint32_t lanes_with_same(int key, int keys, uint32_t among) {
+  for (int bit = 1; bit < keys; bit *= 2) {
+    const uint32_t set = __ballot_sync(kAllLanes, key & bit);
+    among &= key & bit ? set : ~set;
+  }
+  return among;
+}
 
-  __device__ void draw(int* counter) {
-    if (lane_id() == __ffs(lanes) - 1) start = atomicAdd(counter, __popc(lanes));
+// How many threads of each warp have one key. From it a thread gets its number among them all.
+struct Tally {
+  static_assert(kPlanThreads == 32 * 32);
+  uint4 low, high;  // a byte for each warp
+
+  // `lanes` are those of this warp with the key.
+  __device__ void enter(uint32_t lanes) {
+    if (!(lanes & lanes_below())) reinterpret_cast<uint8_t*>(this)[warp_id()] = __popc(lanes);
   }
 
-  __device__ int number() const {
-    const int first = __shfl_sync(kAllLanes, start, lanes ? __ffs(lanes) - 1 : 0);
-    return first + __popc(lanes & ((1u << lane_id()) - 1));
+  __device__ int number(uint32_t lanes) const {
+    return sum(warp_id()) + __popc(lanes & lanes_below());
+  }
+
+  __device__ int sum(int warps = 32) const {
+    const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    uint32_t total = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t ones = __funnelshift_lc(0x01010101u, 0u, max(0, warps - 4 * i) * 8);
+      total = __dp4a(words[i], ones, total);
+    }
+    return total;
   }
 };
 
@@ -205,6 +227,7 @@ struct Team {
 __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
   extern __shared__ int next[];
   __shared__ int first_record[kMaxRanks + 1];
+  __shared__ Tally expert_tallies[kPlanThreads], route_tallies[kMaxRanks], visit_tallies[kMaxRanks];
   const PlanContext& c = p.context;
   if (c.at<Control>(c.rank, 0)->failed) return;
   const Columns columns(c);
@@ -213,7 +236,7 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
   const int* const targets = c.at<int>(c.rank, c.region.targets);
   Record* const records = c.at<Record>(c.rank, c.region.records);
   const BlockShare share(p.tokens);
-  const int end = share.end * p.width;
+  const int end = share.end * p.width, local_experts = c.experts / c.ranks;
   for (int first = share.begin * p.width; first < end; first += kPlanThreads) {
     const int route = first + threadIdx.x, token = route / p.width;
     const int target = route < end ? targets[route] : kNoTarget;
@@ -223,42 +246,60 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
     RankSet remote;
     int fanout = 0;
     bool leads = live;
-    for (int other = token * p.width; live && other < (token + 1) * p.width; ++other) {
+    const int others_end = live ? (token + 1) * p.width : 0;
+#pragma unroll 4
+    for (int other = token * p.width; other < others_end; ++other) {
       const int other_rank = rank_of(targets[other]);
       if (other_rank >= 0 && other_rank != c.rank) remote.add(other_rank);
       fanout += other_rank == rank;
       leads &= other_rank != rank || other >= route;
     }
 
-    const uint32_t live_lanes = __ballot_sync(kAllLanes, live);
-    Team same_expert{__match_any_sync(kAllLanes, target) & live_lanes};
-    Team same_rank{__match_any_sync(kAllLanes, rank) & live_lanes};
-    Team same_rank_leads{same_rank.lanes & __ballot_sync(kAllLanes, leads)};
-    // Warps take turns at the counters, which is what makes the sort stable.
-    const int turns = ceil_div(min(end - first, kPlanThreads), 32);
-    for (int turn = 0; turn < turns; ++turn) {
-      if (turn == warp_id()) {
-        same_expert.draw(&next[expert]);
-        same_rank.draw(&next[columns.routes + rank]);
-        same_rank_leads.draw(&next[columns.visits + rank]);
-      }
-      __syncthreads();
+    const uint32_t same_rank = lanes_with_same(rank, c.ranks, __ballot_sync(kAllLanes, live));
+    const uint32_t same_rank_leads = same_rank & __ballot_sync(kAllLanes, leads);
+    const int local_expert = expert - rank * local_experts;
+    const uint32_t same_expert = lanes_with_same(local_expert, local_experts, same_rank);
+
+    // Where this batch's numbers start.
+    int place = live ? next[expert] : 0;
+    int position = live ? next[columns.routes + rank] : 0;
+    int visit = live ? next[columns.visits + rank] : 0;
+    expert_tallies[threadIdx.x] = {};
+    if (threadIdx.x < c.ranks) route_tallies[threadIdx.x] = visit_tallies[threadIdx.x] = {};
+    __syncthreads();
+    // There is no room for a tally for every expert, so an expert's threads elect one of their own
+    // and use its. The expert's counter, already read, is the ballot box.
+    if (live && !(same_expert & lanes_below()))
+      atomicMin(&next[expert], ~static_cast<int>(threadIdx.x));
+    if (live) route_tallies[rank].enter(same_rank);
+    if (leads) visit_tallies[rank].enter(same_rank_leads);
+    __syncthreads();
+    const int elected = live ? ~next[expert] : -1;
+    if (live) expert_tallies[elected].enter(same_expert);
+    __syncthreads();
+    if (elected == threadIdx.x) next[expert] = place + expert_tallies[elected].sum();
+    if (threadIdx.x < c.ranks) {
+      next[columns.routes + threadIdx.x] += route_tallies[threadIdx.x].sum();
+      next[columns.visits + threadIdx.x] += visit_tallies[threadIdx.x].sum();
     }
-    const int place = same_expert.number(), position = same_rank.number();
-    const int visit = same_rank_leads.number();
+    if (live) {
+      place += expert_tallies[elected].number(same_expert);
+      position += route_tallies[rank].number(same_rank);
+      visit += visit_tallies[rank].number(same_rank_leads);
+    }
+    __syncthreads();
 
     const int slot = live ? remote.count_below(rank) : 0;
     if (route < end) {
       p.terms[route] = leads && rank != c.rank ? ~(token * c.slots_per_token + slot) : kNoTerm;
     }
     if (live) {
-      records[first_record[rank] + position] = {
-          route,
-          place,
-          static_cast<uint32_t>(visit),
-          static_cast<uint32_t>(slot),
-          static_cast<uint16_t>(expert - rank * (c.experts / c.ranks)),
-          static_cast<uint16_t>(leads ? fanout : 0)};
+      records[first_record[rank] + position] = {route,
+                                                place,
+                                                static_cast<uint32_t>(visit),
+                                                static_cast<uint32_t>(slot),
+                                                static_cast<uint16_t>(local_expert),
+                                                static_cast<uint16_t>(leads ? fanout : 0)};
     }
   }
   if (blockIdx.x == gridDim.x - 1) write_summary(p, next, first_record);

@@ -18,17 +18,19 @@ struct Params {
 __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const Params params) {
 #if HYBRID_EP_HAS_BULK_COPY
   extern __shared__ __align__(128) char stages[];
-  __shared__ SharedBarrier barriers[kMaxWarps];
+  __shared__ uint64_t barriers[kMaxWarps];
   const ScatterParams& p = params.scatter;
   const Chunking& chunking = params.chunking;
   const int team_size = 32 / params.teams;
   const int team = lane_id() / team_size, member = lane_id() % team_size;
-  char* const stage = stages + (warp_id() * params.teams + team) * chunking.chunk_bytes;
-  SharedBarrier& loaded = barriers[warp_id()];
+  const uint32_t stage =
+      shared_address(stages) + (warp_id() * params.teams + team) * chunking.chunk_bytes;
+  const SharedBarrier loaded{shared_address(&barriers[warp_id()])};
 
   if (lane_id() == 0) loaded.init(params.teams);
   // Orders the barrier's set-up, and the ordinary writes of earlier kernels, before bulk copies.
-  fence_all_proxies();
+  fence_shared_proxy();
+  fence_global_proxy();
   __syncwarp();
 
   const uint32_t units = chunking.units(p.table), stride = grid_warps() * params.teams;
@@ -63,7 +65,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
   }
   // The barrier that follows vouches for these writes: finish them, and order them before it.
   wait_bulk_stores_written();
-  fence_all_proxies();
+  fence_global_proxy();
 #endif
 }
 

@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kMaxWarps = 16;
 constexpr int kMaxAdders = 4;  // warps of one pipeline
-constexpr int kWords = 8;      // the most 16-byte words of a chunk that one thread adds
-constexpr int kWarpBytes = 32 * kWords * 16;
+constexpr int kMaxWords = 8;   // of 16 bytes, that one thread adds of a chunk
+constexpr int kWarpWordBytes = 32 * 16;
 constexpr int kMaxStages = 128;  // of the whole block
 constexpr int kStaticSharedBytes = 4096;
 
@@ -18,37 +18,55 @@ struct Params {
   Chunking chunking;
   int pipelines;
   int adders;
-  int stages;  // of one pipeline
+  int words;
+  int stages;       // of one pipeline
+  int stage_bytes;  // what the adders cover, which may be more than a chunk
 };
 
 #if HYBRID_EP_HAS_BULK_COPY
 
 // What the loader tells the adders about a stage.
-struct alignas(16) Note {
+struct Note {
   char* out;  // where the sum goes, on its last term; else null
   float weight;
   int16_t words;   // of the chunk
   int16_t loaded;  // false if the stage only ends a sum
 };
 
-struct Stage {
+struct alignas(16) Stage {
   Note note;
-  SharedBarrier full;
-  SharedBarrier empty;
+  uint64_t full;
+  uint64_t empty;
 };
-static_assert(sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
+static_assert(sizeof(Note) == 16 && sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
 
-// One warp's position in its pipeline's ring.
+// One warp's position in its pipeline's ring, as addresses in shared memory.
 struct Ring {
-  Stage* stages;
-  char* chunks;
-  int chunk_bytes;
+  uint32_t stages;
+  uint32_t chunks;
+  int stage_bytes;
   int size;
   int index = 0;
   uint32_t parity = 0;
 
-  __device__ Stage& stage() const { return stages[index]; }
-  __device__ char* chunk() const { return chunks + index * chunk_bytes; }
+  __device__ uint32_t stage() const { return stages + index * sizeof(Stage); }
+  __device__ uint32_t chunk() const { return chunks + index * stage_bytes; }
+  __device__ SharedBarrier full() const { return {stage() + uint32_t{offsetof(Stage, full)}}; }
+  __device__ SharedBarrier empty() const { return {stage() + uint32_t{offsetof(Stage, empty)}}; }
+
+  __device__ void write(Note note) const {
+    uint4 word;
+    memcpy(&word, &note, sizeof(note));
+    store_shared(stage(), word);
+  }
+
+  __device__ Note read() const {
+    const uint4 word = load_shared(stage());
+    Note note;
+    memcpy(&note, &word, sizeof(note));
+    return note;
+  }
+
   __device__ void advance() {
     if (++index == size) index = 0, parity ^= 1;
   }
@@ -76,26 +94,27 @@ __device__ void load_terms(const Params& params, Ring ring, uint32_t unit, uint3
     for (int first = 0;;) {
       const bool last_batch = first + 32 >= item.count;
       const float weight = raw_weight.value(p.weights, term);
-      uint32_t left = __ballot_sync(kAllLanes, term != kNoTerm);
+      const char* const from = term_address(p, term) + offset;
+      const uint32_t live = __ballot_sync(kAllLanes, term != kNoTerm);
       // With no term at all, one empty stage still goes round: it may have a sum to end.
-      do {
-        const int lane = left ? __ffs(left) - 1 : 0;
-        left &= left - 1;
-        if (lane_id() == lane) {
-          Stage& stage = ring.stage();
-          stage.empty.wait(ring.parity ^ 1);
-          stage.note = {last_batch && !left ? out : nullptr, weight,
-                        static_cast<int16_t>(bytes / 16), term != kNoTerm};
-          if (term == kNoTerm) {
-            stage.full.arrive();
+      const uint32_t senders = live ? live : 1;
+      const int turns = __popc(senders);
+      const int my_turn = senders >> lane_id() & 1 ? __popc(senders & lanes_below()) : -1;
+      const Note note{last_batch && my_turn == turns - 1 ? out : nullptr, weight,
+                      static_cast<int16_t>(bytes / 16), live != 0};
+      for (int turn = 0; turn < turns; ++turn, ring.advance()) {
+        if (turn == my_turn) {
+          ring.empty().wait(ring.parity ^ 1);
+          ring.write(note);
+          if (live) {
+            bulk_load(ring.chunk(), from, bytes, ring.full());
           } else {
-            bulk_load(ring.chunk(), term_address(p, term) + offset, bytes, stage.full);
+            ring.full().arrive();
           }
         }
         // No lane may get a lap ahead of another: a parity cannot tell laps apart.
         __syncwarp();
-        ring.advance();
-      } while (left);
+      }
       if (last_batch) break;
       first += 32;
       term = load_entry(p.table, item, first + lane_id());
@@ -107,42 +126,38 @@ __device__ void load_terms(const Params& params, Ring ring, uint32_t unit, uint3
   }
 }
 
-template <Type kType>
+// The count of words is a constant because tests and branches in this loop, not memory, would
+// otherwise set the speed of an SM.
+template <Type kType, int kWords>
 __device__ void add_terms(const Params& params, Ring ring, uint32_t unit, uint32_t stride,
-                          Crew crew) {
-  const int rounds = ceil_div(params.chunking.chunk_bytes / 16, crew.size);
-  uint4 words[kWords] = {};
+                          int adder) {
+  const int first_word = adder * kWords * 32 + lane_id();
+  const bool leader = first_word % 32 == 0;
+  ring.chunks += first_word * 16;
   for (; unit < params.chunking.units(params.sum.table); unit += stride) {
     Vector<kType, 16> sums[kWords] = {};
     Note note;
     do {
-      Stage& stage = ring.stage();
-      stage.full.wait(ring.parity);
-      note = stage.note;
-      const uint4* const chunk = reinterpret_cast<const uint4*>(ring.chunk());
-      const int loaded_words = note.loaded ? note.words : 0;
+      ring.full().wait(ring.parity);
+      note = ring.read();
+      // A word past the chunk's end holds anything, but its sum is never stored.
+      uint4 words[kWords];
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const int at = i * crew.size + crew.member;
-        if (at < loaded_words) words[i] = chunk[at];
+      for (int i = 0; i < kWords; ++i) words[i] = load_shared(ring.chunk() + i * kWarpWordBytes);
+      if (note.loaded) {
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) sums[i].add(words[i], note.weight);
       }
       // Orders these reads before the bulk load that will overwrite the stage.
       fence_shared_proxy();
       __syncwarp();
-      if (lane_id() == 0) stage.empty.arrive();
+      if (leader) ring.empty().arrive();
       ring.advance();
-      // A word past the chunk's end is stale, but its sum is never stored.
-      const int loaded_rounds = note.loaded ? rounds : 0;
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        if (i >= loaded_rounds) break;
-        sums[i].add(words[i], note.weight);
-      }
     } while (!note.out);
+    uint4* const out = reinterpret_cast<uint4*>(note.out) + first_word;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const int at = i * crew.size + crew.member;
-      if (at < note.words) store_global(reinterpret_cast<uint4*>(note.out) + at, sums[i].pack());
+      if (first_word + i * 32 < note.words) store_global(out + i * 32, sums[i].pack());
     }
   }
 }
@@ -156,12 +171,15 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
   __shared__ Stage stages[kMaxStages];
   const SumParams& p = params.sum;
   if (poison_if_failed(p.guard)) return;
-  if (threadIdx.x < params.pipelines * params.stages) {
-    stages[threadIdx.x].full.init(1);
-    stages[threadIdx.x].empty.init(params.adders);
+  const Ring all{shared_address(stages), shared_address(chunks), params.stage_bytes,
+                 params.pipelines * params.stages, static_cast<int>(threadIdx.x)};
+  if (all.index < all.size) {
+    all.full().init(1);
+    all.empty().init(params.adders);
   }
   // Orders the barriers' set-up, and the ordinary writes of earlier kernels, before bulk copies.
-  fence_all_proxies();
+  fence_shared_proxy();
+  fence_global_proxy();
   clear_probs(p.probs);
   __syncthreads();
 
@@ -169,17 +187,26 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
   const int adder_warps = params.pipelines * params.adders;
   const bool adds = warp_id() < adder_warps;
   const int pipeline = adds ? warp_id() / params.adders : warp_id() - adder_warps;
-  const int first_stage = pipeline * params.stages, chunk_bytes = params.chunking.chunk_bytes;
-  const Ring ring{stages + first_stage, chunks + first_stage * chunk_bytes, chunk_bytes,
-                  params.stages};
+  Ring start = all;
+  start.index = pipeline * params.stages;
+  const Ring ring{start.stage(), start.chunk(), params.stage_bytes, params.stages};
   const uint32_t unit = pipeline * gridDim.x + blockIdx.x, stride = params.pipelines * gridDim.x;
-  if (adds) {
-    // The adders would be idle until the first terms arrive.
-    const int thread = threadIdx.x, crew_size = params.adders * 32;
-    sum_probs(p.probs, {thread, adder_warps * 32});
-    add_terms<kType>(params, ring, unit, stride, {thread % crew_size, crew_size});
-  } else {
-    load_terms(params, ring, unit, stride);
+  if (!adds) return load_terms(params, ring, unit, stride);
+
+  // The adders would be idle until the first terms arrive.
+  sum_probs(p.probs, {static_cast<int>(threadIdx.x), adder_warps * 32});
+  const int adder = warp_id() % params.adders;
+  switch (params.words) {
+    case 2:
+      return add_terms<kType, 2>(params, ring, unit, stride, adder);
+    case 4:
+      return add_terms<kType, 4>(params, ring, unit, stride, adder);
+    case 6:
+      return add_terms<kType, 6>(params, ring, unit, stride, adder);
+    case 7:
+      return add_terms<kType, 7>(params, ring, unit, stride, adder);
+    default:
+      return add_terms<kType, kMaxWords>(params, ring, unit, stride, adder);
   }
 #endif
 }
@@ -192,15 +219,18 @@ Kernel<Params> kernel_for(Type type) {
 }  // namespace
 
 void sum_rows_bulk(const SumParams& p, const Launcher& launcher) {
-  const Chunking chunking(p.row_bytes, kMaxAdders * kWarpBytes, 128);
-  const int adders = ceil_div(chunking.chunk_bytes, kWarpBytes);
+  const Chunking chunking(p.row_bytes, kMaxAdders * kMaxWords * kWarpWordBytes, 128);
+  const int adders = ceil_div(chunking.chunk_bytes, kMaxWords * kWarpWordBytes);
+  const int needed = ceil_div(chunking.chunk_bytes, adders * kWarpWordBytes);
+  const int words = needed == 7 ? 7 : round_up(needed, 2);
+  const int stage_bytes = adders * words * kWarpWordBytes;
   const int pipelines = kMaxWarps / (adders + 1);
   // The rings take all the shared memory there is: see scatter_rows_bulk.
-  const int fitting = (launcher.shared_bytes - kStaticSharedBytes) / chunking.chunk_bytes;
+  const int fitting = (launcher.shared_bytes - kStaticSharedBytes) / stage_bytes;
   const int stages = std::min(fitting, kMaxStages) / pipelines;
-  launcher.launch(kernel_for(p.type), Params{p, chunking, pipelines, adders, stages},
-                  chunking.units(p.table), pipelines * (adders + 1) * 32,
-                  pipelines * stages * chunking.chunk_bytes);
+  launcher.launch(
+      kernel_for(p.type), Params{p, chunking, pipelines, adders, words, stages, stage_bytes},
+      chunking.units(p.table), pipelines * (adders + 1) * 32, pipelines * stages * stage_bytes);
 }
 
 void load_sum_bulk(const Launcher& launcher) {

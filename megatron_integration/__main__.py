@@ -1,0 +1,43 @@
+"""Runs an unmodified Megatron script with `--moe-token-dispatcher-type hybrid_ep` available."""
+
+from __future__ import annotations
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from ._install import install
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="torchrun ... -m megatron_integration", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--cpu", action="store_true", help="stand in for torch.cuda, to debug without a GPU"
+    )
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="script ...", help="a script and its arguments"
+    )
+    options = parser.parse_args()
+    if not options.command:
+        parser.error("name the script to run, such as pretrain_gpt.py")
+    script = Path(options.command[0])
+    if not script.is_file():
+        parser.error(f"there is no script {script}")
+
+    # As `python script` would, and before Megatron is imported: a script in a Megatron-LM tree
+    # must get that tree's Megatron.
+    sys.path.insert(0, str(script.resolve().parent))
+    sys.argv = options.command
+    if options.cpu:
+        from . import _cpu_stand_ins
+
+        _cpu_stand_ins.apply()
+    install()
+    runpy.run_path(str(script), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

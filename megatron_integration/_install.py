@@ -1,0 +1,101 @@
+"""Makes `hybrid_ep` a dispatcher type that Megatron accepts.
+
+Megatron has no plug-in hook, and some twenty places test the dispatcher's name to decide such
+things as which tensors backward still needs. So `hybrid_ep` is an alias: by the time Megatron
+looks, the config says `flex` with backend `hybridep`, whose behaviour we share.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+from hybrid_ep import HybridEPError
+
+_NAME = "hybrid_ep"
+_MOE = "megatron.core.transformer.moe"
+
+
+def install() -> None:
+    """Lets `moe_token_dispatcher_type` be "hybrid_ep", in configs and on the command line.
+
+    Call it before the config is made; calling it again changes nothing. From then on `flex` with
+    backend `hybridep` runs on hybrid-ep too, and every other dispatcher behaves as before.
+    """
+    # Everything is looked up before anything is changed, so a failure leaves Megatron as it was.
+    config_type = _require("megatron.core.transformer", "TransformerConfig").TransformerConfig
+    for field in ("__post_init__", "moe_token_dispatcher_type", "moe_flex_dispatcher_backend"):
+        if not hasattr(config_type, field):
+            raise _unsupported(f"TransformerConfig has no {field}")
+    moe_layer = _require(f"{_MOE}.moe_layer", "MoEFlexTokenDispatcher")
+    moe_utils = _require(f"{_MOE}.moe_utils", "get_align_size_for_quantization")
+    _require(f"{_MOE}.token_dispatcher", "MoETokenDispatcher", "MoEFlexTokenDispatcher")
+    from ._dispatcher import FlexTokenDispatcher
+
+    if moe_layer.MoEFlexTokenDispatcher is FlexTokenDispatcher:
+        return
+    if arguments := _training_arguments():
+        _offer_on_the_command_line(arguments)
+    _resolve_the_alias(config_type)
+    vars(moe_layer)["MoEFlexTokenDispatcher"] = FlexTokenDispatcher
+    # Without Transformer Engine, the router of 0.16.1 uses this name but never defines it.
+    vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def _resolve_the_alias(config_type: Any) -> None:
+    validate = config_type.__post_init__
+
+    @functools.wraps(validate)
+    def resolve_then_validate(config: Any) -> None:
+        if config.moe_token_dispatcher_type == _NAME:
+            config.moe_token_dispatcher_type = "flex"
+            config.moe_flex_dispatcher_backend = "hybridep"
+        validate(config)
+
+    config_type.__post_init__ = resolve_then_validate
+
+
+def _offer_on_the_command_line(arguments: ModuleType) -> None:
+    add_arguments = arguments.add_megatron_arguments
+
+    @functools.wraps(add_arguments)
+    def add_arguments_and_choice(*args: Any, **kwargs: Any) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = add_arguments(*args, **kwargs)
+        action = parser._option_string_actions.get("--moe-token-dispatcher-type")
+        if action is None:
+            raise _unsupported("there is no --moe-token-dispatcher-type")
+        if action.choices is not None:
+            action.choices = [*action.choices, _NAME]
+        return parser
+
+    vars(arguments)["add_megatron_arguments"] = add_arguments_and_choice
+
+
+def _training_arguments() -> ModuleType | None:
+    """None if there is only the core: 0.16.1's wheel, or training code that lacks a dependency."""
+    try:
+        importlib.import_module("megatron.training.arguments")
+    except ImportError:
+        return None
+    return _require("megatron.training.arguments", "add_megatron_arguments")
+
+
+def _require(module_name: str, *names: str) -> ModuleType:
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise _unsupported(f"{module_name} cannot be imported ({error})") from error
+    for name in names:
+        if not hasattr(module, name):
+            raise _unsupported(f"{module_name} has no {name}")
+    return module
+
+
+def _unsupported(problem: str) -> HybridEPError:
+    return HybridEPError(
+        f"Cannot put hybrid-ep into Megatron: {problem}. The supported versions of megatron-core "
+        "are 0.16.1 and 0.21."
+    )

@@ -1,0 +1,75 @@
+"""Whole training runs through the launcher."""
+
+import importlib.util
+import re
+
+import pytest
+
+from .programs import run_python, run_ranks
+
+pytestmark = pytest.mark.megatron
+
+ONE_MOVER = ["cpu", "cuda-bulk"]
+MODEL = """
+    --num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32
+    --max-position-embeddings 32 --tokenizer-type NullTokenizer --vocab-size 256
+    --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 64 --moe-router-dtype fp32
+    --expert-model-parallel-size 4 --micro-batch-size 4 --global-batch-size 16
+    --train-iters 12 --lr 3e-3 --lr-decay-style constant --log-interval 1
+    --eval-iters 0 --eval-interval 1000 --num-workers 0 --hidden-dropout 0 --attention-dropout 0
+    --transformer-impl local --disable-bias-linear --no-masked-softmax-fusion --no-bias-gelu-fusion
+    --no-bias-dropout-fusion --no-rope-fusion --no-persist-layer-norm
+    --no-gradient-accumulation-fusion
+"""
+
+
+def pretrain(backend, dispatcher):
+    launcher, options = ([], ["--bf16"])
+    if backend == "cpu":
+        launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
+    output = run_ranks(
+        4,
+        *["-m", "megatron_integration", *launcher, "tests/programs/pretrain.py"],
+        *[*MODEL.split(), *options, "--moe-token-dispatcher-type", dispatcher],
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+    ).stdout
+    losses = [float(loss) for loss in re.findall(r"lm loss: (\S+)", output)]
+    print(dispatcher, losses)
+    return set(re.findall(r"^dispatcher: (\w+Dispatcher)", output, re.MULTILINE)), losses
+
+
+@pytest.mark.ranks(backends=ONE_MOVER)
+def test_pretrain_follows_alltoall(backend):
+    if not importlib.util.find_spec("megatron.training"):
+        pytest.skip("this megatron-core has no megatron.training")
+    dispatchers, losses = pretrain(backend, "hybrid_ep")
+    assert dispatchers == {"HybridEPTokenDispatcher"}
+    assert len(losses) == 12 and losses[-1] < 0.8 * losses[0]
+    dispatchers, right = pretrain(backend, "alltoall")
+    assert dispatchers == {"MoEAlltoAllTokenDispatcher"}
+    assert losses == pytest.approx(right, rel=1e-4 if backend == "cpu" else 5e-3)
+
+
+def test_the_demo_learns_a_file(tmp_path):
+    data = tmp_path / "my text.txt"
+    data.write_text("Größe ändert nichts an der Sache. " * 20, encoding="utf-16")
+    output = run_python(
+        "scripts/demo.py", "--cpu", "--ranks=2", "--steps=10", "--data", data
+    ).stdout
+    (_, first, _), (_, last, _) = re.findall(r"^ +(\d+) +(\S+) +(\S+)$", output, re.MULTILINE)
+    assert float(last) < 0.7 * float(first)
+    assert "hybrid_ep follows alltoall" in output
+
+
+@pytest.mark.parametrize(("content", "message"), [(None, "not a file"), (b"hi", "has 2 bytes")])
+def test_the_demo_refuses_useless_data(tmp_path, content, message):
+    if content:
+        (tmp_path / "data").write_bytes(content)
+    result = run_python("scripts/demo.py", "--data", tmp_path / "data", check=False)
+    assert result.returncode == 2 and message in result.stderr
+
+
+def test_the_launcher_names_a_missing_script():
+    result = run_python("-m", "megatron_integration", "nowhere.py", "--lr", "1", check=False)
+    assert result.returncode == 2 and "there is no script nowhere.py" in result.stderr
