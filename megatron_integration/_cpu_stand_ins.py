@@ -96,6 +96,7 @@ def _device() -> None:
     )
     nothing, no_range = _always(None), _always(contextlib.nullcontext())
     _patch(torch.cuda.nvtx, range_push=nothing, range_pop=nothing, range=no_range)
+    _patch(torch._C, _accelerator_emptyHostCache=nothing)
 
 
 def _streams() -> None:
@@ -152,7 +153,7 @@ def _tensors() -> None:
 
 
 def _collectives() -> None:
-    all_to_all = dist.all_to_all_single
+    all_to_all: Callable[..., Any] = dist.all_to_all_single
 
     def with_list_splits(
         output: torch.Tensor,

@@ -57,7 +57,7 @@ class Cluster:
         if self.group is None:
             return value
         values = torch.tensor([value], dtype=torch.float64, device=self.device)
-        dist.all_reduce(values, dist.ReduceOp.MAX)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
         return float(values)
 
     def synchronize(self) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from .._arguments import check_row_type, resolve_device
 from .._layout import round_up
 from . import report
 from .cluster import Cluster
@@ -51,11 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    device = resolve_device(arguments.device)
-    check_row_type("--dtype", _TYPES[arguments.dtype], device)
+    device_type = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device_type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: torch finds no CUDA device.")
     if arguments.json not in (None, "-") and not Path(arguments.json).parent.is_dir():
         raise ValueError(f"--json {arguments.json}: there is no such folder.")
-    with Cluster(device.type, arguments.repeats) as cluster, torch.no_grad():
+    with Cluster(device_type, arguments.repeats) as cluster, torch.no_grad():
         workloads = _workloads(arguments, cluster)
         results = report.Results(cluster.describe())
         if not workloads[0].share_of:

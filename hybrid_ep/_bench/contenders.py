@@ -73,14 +73,14 @@ class AllToAll:
         if workload.num_sms:
             raise Unavailable("cannot be kept within a number of SMs")
         self._workload = workload
-        self._ranks = cluster.ranks
+        self._ranks, self._group = cluster.ranks, cluster.group
 
     def plan_and_dispatch(self, inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
         experts, tokens = inputs.routing.T.nonzero(as_tuple=True)
         sent = received = inputs.routing.sum(0).view(self._ranks, -1)
         order = None
         if self._ranks > 1:
-            dist.all_to_all_single(received := torch.empty_like(sent), sent)
+            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group)
             local_experts = torch.arange(sent.shape[1], device=sent.device).repeat(self._ranks)
             order = local_experts.repeat_interleave(received.view(-1)).argsort(stable=True)
         plan = (tokens, experts, order, sent.sum(1).tolist(), received.sum(1).tolist())
@@ -91,14 +91,19 @@ class AllToAll:
         rows, probs = inputs.x.index_select(0, tokens), inputs.probs[tokens, experts]
         if order is None:
             return rows, probs
-        rows, probs = _all_to_all(rows, sent, received), _all_to_all(probs, sent, received)
+        rows, probs = self._send(rows, sent, received), self._send(probs, sent, received)
         return rows.index_select(0, order), probs[order]
 
     def combine(self, rows: Tensor, plan: Any) -> Tensor:
         tokens, _, order, sent, received = plan
         if order is not None:
-            rows = _all_to_all(torch.empty_like(rows).index_copy_(0, order, rows), received, sent)
+            rows = self._send(torch.empty_like(rows).index_copy_(0, order, rows), received, sent)
         return rows.new_zeros(self._workload.tokens, rows.shape[1]).index_add_(0, tokens, rows)
+
+    def _send(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        result = tensor.new_empty(sum(received), *tensor.shape[1:])
+        dist.all_to_all_single(result, tensor, received, sent, group=self._group)
+        return result
 
 
 class TransformerEngine:
@@ -185,12 +190,6 @@ class DeepEP:
 
 
 PEERS: tuple[type[Contender], ...] = (TransformerEngine, AllToAll, DeepEP)
-
-
-def _all_to_all(tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    result = tensor.new_empty(sum(received), *tensor.shape[1:])
-    dist.all_to_all_single(result, tensor, received, sent)
-    return result
 
 
 def _load_permutation() -> ModuleType:

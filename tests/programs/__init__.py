@@ -19,7 +19,7 @@ def run_command(*command, check=True, cwd=ROOT, **environment):
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGTERM)  # torchrun passes it on to its workers
             stdout, stderr = process.communicate()
-    assert not (check and process.returncode), f"{stdout[-4000:]}\n{stderr[-6000:]}"
+    assert not (check and process.returncode), f"{stdout[-1000:]}\n{stderr[-12000:]}"
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU; one card is enough. Name stages to run only those.
+#   scripts/test_gpu.sh [tests] [sanitize] [demo] [bench]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+tests() {
+  "$python" -m pytest -m gpu --require-gpu
+}
+
+sanitize() {
+  for tool in memcheck racecheck; do
+    # Without torch's cache each tensor is an allocation of its own, so memcheck sees its ends.
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 GLOO_SOCKET_IFNAME=lo \
+      "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=3 \
+      --no-python compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=hybrid_ep \
+      "$python" -m tests.programs.every_kernel
+  done
+}
+
+demo() {
+  "$python" scripts/demo.py
+}
+
+bench() {
+  "$python" -m hybrid_ep bench
+}
+
+(($#)) || set -- tests sanitize demo bench
+for stage; do
+  case $stage in
+    tests | sanitize | demo | bench) echo "== $stage" && "$stage" ;;
+    *) echo "unknown stage: $stage" >&2 && exit 2 ;;
+  esac
+done
