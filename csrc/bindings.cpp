@@ -99,6 +99,7 @@ void bind_barrier(py::class_<Queue>& queue) {
     };
   };
   queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("done", step(done));
+  queue.def("leave", step(leave));
 }
 
 void bind_planning(py::module_& module, py::class_<Queue>& queue) {

@@ -136,7 +136,15 @@ def _check_tensor(
     _check_type(name, tensor.dtype, allowed)
     if tensor.device != settings.device:
         raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {settings.device}.")
-    # The kernels read memory directly. A wrapper such as DTensor has none of its own.
-    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if wraps or tensor.layout is not torch.strided or tensor.is_nested:
+    if not is_ordinary(tensor):
         raise TypeError(f"{name} must be an ordinary dense tensor, not a wrapped or sparse one.")
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its values lie in its own memory, where the kernels read them. Those of a wrapper
+    such as DTensor do not, and nor do those of autograd's lazy zeros and negations."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor._is_zerotensor() or tensor.is_neg())
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -51,6 +52,9 @@ class Barrier(Protocol[T_contra]):
 
     def done(self) -> None:
         """Announces that this rank has finished reading."""
+
+    def leave(self, signature: int) -> None:
+        """Announces that this rank has broken off an operation, and will make no more."""
 
 
 class Planner(Protocol[T]):
@@ -131,8 +135,8 @@ class Backend(Protocol[T]):
     def end(self) -> None:
         """Ends it."""
 
-    def drain(self) -> None:
-        """Waits until every operation so far has finished."""
+    def drain(self, seconds: float = math.inf) -> bool:
+        """Waits until every operation so far has finished. False if the time ran out first."""
 
     def abandon(self) -> None:
         """The process is exiting: stop waiting for peers."""

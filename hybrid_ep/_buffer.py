@@ -110,13 +110,28 @@ def _connect(group: dist.ProcessGroup | None, settings: Settings) -> Exchange:
     rendezvous = Rendezvous(group, settings.timeout)
     try:
         settings = agree(settings, rendezvous)
-        exchange = Exchange(settings, rendezvous, backend_type(settings))
+        exchange = Exchange(settings, rendezvous, _start(backend_type, settings, rendezvous))
     except (ValueError, HybridEPError) as error:
         if not isinstance(error, PeerTimeout):
             rendezvous.linger()
         raise
     rendezvous.linger()
     return exchange
+
+
+def _start(backend_type: Any, settings: Settings, rendezvous: Rendezvous) -> Any:
+    """Collective. Raises on every rank or on none."""
+    try:
+        backend = backend_type(settings)
+    except (OSError, RuntimeError) as error:
+        rendezvous.settle(f"could not start: {error}", "Buffer()")
+        raise
+    try:
+        rendezvous.settle(None, "Buffer()")
+    except BaseException:
+        backend.windows.release()
+        raise
+    return backend
 
 
 def find_backend(device: torch.device) -> Any:

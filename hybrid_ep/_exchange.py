@@ -5,11 +5,8 @@ Every operation is: wait until the window is free, write, *ready*, read, *done*.
 
 from __future__ import annotations
 
-import atexit
 import copy
-import os
 import threading
-import weakref
 from typing import Any
 
 import torch
@@ -18,14 +15,15 @@ from torch import Tensor
 from ._backend import Backend, Demand, Tables
 from ._errors import HybridEPError, PeerTimeout, RoutingError
 from ._layout import Layout, lay_out
+from ._lifetime import Lifetime
 from ._rendezvous import Rendezvous
 from ._settings import Settings
-from ._signature import Operation, sign
+from ._signature import Operation, describe, sign, sign_plan
 
 
 class Exchange:
     """Arguments are already checked. Results are allocated before anything is sent, so running
-    out of memory leaves no operation half done."""
+    out of memory for them leaves the buffer usable."""
 
     def __init__(self, settings: Settings, rendezvous: Rendezvous, backend: Backend[Any]) -> None:
         self.settings = settings
@@ -34,47 +32,45 @@ class Exchange:
         self._has_peers = settings.ranks > 1
         self._lock = threading.RLock()
         self._final_error: HybridEPError | None = None
-        atexit.register(backend.abandon)
-        self._release = weakref.finalize(self, _release, backend, os.getpid())
-        # At exit the driver frees everything, and releasing could wait for a peer.
-        self._release.atexit = False
+        self._unfinished = 0  # the signature of an operation that peers may be waiting on
+        self._lifetime = Lifetime(self, backend)
         try:
             self.layout = self._allocate(settings.max_tokens, settings.top_k, "Buffer()")
         except BaseException:
-            self._release()
+            self._lifetime.end()
             raise
 
     def plan(self, routing: Tensor, pad_multiple: int) -> Tables:
-        barrier, planner = self.backend.barrier, self.backend.planner
+        planner = self.backend.planner
         with _Turn(self, None):
             while True:
-                if self._has_peers:
-                    barrier.wait_done(Operation.PLAN)
+                self._wait_done(sign_plan(self.layout.max_tokens, self.layout.top_k))
                 tables: Tables = planner.publish(routing, self.layout)
-                if self._has_peers:
-                    barrier.ready(Operation.PLAN, None)
-                try:
-                    planner.count(tables, pad_multiple)
-                    demand = planner.demand(tables)
-                    self.raise_if_unusable()
-                    self._raise_if_misrouted(demand)
-                    if self.layout.holds(demand.tokens, demand.top_k):
-                        planner.fill(tables)
-                        return tables
-                finally:
-                    if self._has_peers:
-                        barrier.done()
+                self._ready(None)
+                planner.count(tables, pad_multiple)
+                demand = planner.demand(tables)
+                self.raise_if_unusable()
+                if demand.bad_rank < 0 and self.layout.holds(demand.tokens, demand.top_k):
+                    planner.fill(tables)
+                    self._done()
+                    return tables
+                self._done()
+                self._raise_if_misrouted(demand)
                 self._grow(demand)
 
     def dispatch(
         self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        movers = self.backend.movers
         with _Turn(self, tables):
             rows = x.new_empty((tables.num_rows, x.shape[1]))
             row_probs = None if probs is None else probs.new_empty(tables.num_rows)
             x, probs = _dense_rows(x), _dense(probs)
-            self._stage(operation, tables, x, probs)
-            self.backend.movers.pull(tables, x, probs, rows, row_probs)
+            if self._has_peers:
+                self._wait_done(sign(operation, x, probs))
+                movers.stage(tables, x, probs)
+                self._ready(tables)
+            movers.pull(tables, x, probs, rows, row_probs)
             self._done()
         return rows, row_probs
 
@@ -82,13 +78,17 @@ class Exchange:
         self, tables: Tables, x: Tensor, weights: Tensor, saved_rows: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
+        movers = self.backend.movers
         with _Turn(self, tables):
             rows = x.new_empty((tables.num_rows, x.shape[1]))
             dots = None if saved_rows is None else weights.new_empty(tables.num_rows)
             saved_rows = None if saved_rows is None else _dense_rows(saved_rows)
             x, weights = _dense_rows(x), weights.contiguous()
-            self._stage(Operation.COMBINE_BACKWARD, tables, x, None)
-            self.backend.movers.pull_weighted(tables, x, weights, rows, saved_rows, dots)
+            if self._has_peers:
+                self._wait_done(sign(Operation.COMBINE_BACKWARD, x, None))
+                movers.stage(tables, x, None)
+                self._ready(tables)
+            movers.pull_weighted(tables, x, weights, rows, saved_rows, dots)
             self._done()
         return rows, dots
 
@@ -100,16 +100,15 @@ class Exchange:
         weights: Tensor | None,
         row_probs: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        barrier, movers = self.backend.barrier, self.backend.movers
+        movers = self.backend.movers
         with _Turn(self, tables):
             y = rows.new_empty((tables.routing_shape[0], rows.shape[1]))
             probs = None if row_probs is None else row_probs.new_empty(tables.routing_shape)
             rows, weights, row_probs = _dense_rows(rows), _dense(weights), _dense(row_probs)
             if self._has_peers:
-                signature = sign(operation, rows, row_probs)
-                barrier.wait_done(signature)
+                self._wait_done(sign(operation, rows, row_probs))
                 movers.push(tables, rows, weights, row_probs)
-                barrier.ready(signature, tables)
+                self._ready(tables)
             movers.sum_slots(tables, rows, weights, row_probs, y, probs)
             self._done()
         return y, probs
@@ -123,7 +122,7 @@ class Exchange:
     def close(self) -> None:
         with self._lock:
             self._final_error = HybridEPError("This buffer is closed.")
-            self._release()
+            self._lifetime.end()
 
     def raise_if_unusable(self) -> None:
         if self._final_error is not None:
@@ -131,16 +130,29 @@ class Exchange:
         if self.backend.failure.kind:
             raise self.backend.failure.error(self.settings.rank, self.settings.timeout)
 
-    def _stage(self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None) -> None:
+    def _wait_done(self, signature: int) -> None:
         if self._has_peers:
-            signature = sign(operation, x, probs)
+            self._unfinished = signature
             self.backend.barrier.wait_done(signature)
-            self.backend.movers.stage(tables, x, probs)
-            self.backend.barrier.ready(signature, tables)
+
+    def _ready(self, tables: Tables | None) -> None:
+        if self._has_peers:
+            self.backend.barrier.ready(self._unfinished, tables)
 
     def _done(self) -> None:
         if self._has_peers:
             self.backend.barrier.done()
+            self._unfinished = 0
+
+    def _break_off(self, cause: object) -> None:
+        """An exception has ended an operation half way, and this rank is out of step for good."""
+        signature, self._unfinished = self._unfinished, 0
+        if not self.backend.failure.kind:
+            self._final_error = HybridEPError(
+                f"{describe(signature)} was interrupted by {cause!r}, which left rank "
+                f"{self.settings.rank} out of step with its peers. Build a new buffer."
+            )
+            self.backend.barrier.leave(signature)
 
     def _raise_if_misrouted(self, demand: Demand) -> None:
         if demand.bad_rank >= 0:
@@ -199,9 +211,12 @@ class _Turn:
             self._leave()
             raise
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: object, _traceback: object) -> None:
+        exchange = self._exchange
         try:
-            self._exchange.backend.end()
+            if exchange._unfinished:
+                exchange._break_off(error)
+            exchange.backend.end()
         finally:
             self._leave()
 
@@ -217,13 +232,3 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
 def _dense_rows(matrix: Tensor) -> Tensor:
     """The movers take any distance between rows, but none within one."""
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
-
-
-def _release(backend: Backend[Any], owner: int) -> None:
-    atexit.unregister(backend.abandon)
-    # A forked child has the Python objects, but neither the mappings nor a CUDA context.
-    if os.getpid() == owner:
-        try:
-            backend.drain()
-        finally:
-            backend.windows.release()

@@ -44,6 +44,12 @@ class Failure(ctypes.Structure):
         operation = describe(self.signature)
         if self.kind == TIMEOUT:
             missing = self.missing.ranks()
+            if missing == [self.peer]:
+                return PeerTimeout(
+                    f"{operation}: rank {rank} needs rank {self.peer}, which has exited or was "
+                    "interrupted. Its own error says why.",
+                    missing,
+                )
             waited = (
                 f"rank {rank} waited {timeout:g} s"
                 if self.peer == rank
@@ -66,4 +72,4 @@ class Failure(ctypes.Structure):
                 f"{self.plan}, but rank {self.peer} the one made in operation {self.peer_plan}. "
                 "Every rank must use its plans in the same order."
             )
-        return HybridEPError(f"{operation}: rank {rank} stopped waiting because it is exiting.")
+        return HybridEPError(f"{operation}: rank {rank} left the group in the middle of it.")

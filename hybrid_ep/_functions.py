@@ -77,6 +77,16 @@ def _needs_gradient(matrix: Tensor, scalars: Tensor | None) -> bool:
     )
 
 
+def _ordinary(gradient: Tensor) -> Tensor:
+    """Autograd may hand over lazy zeros, or a collective's result that is yet to be waited for."""
+    if arguments.is_ordinary(gradient):
+        return gradient
+    copy = gradient.clone().to_dense()
+    if not arguments.is_ordinary(copy):
+        raise TypeError(f"A gradient must be an ordinary tensor, not a {type(gradient).__name__}.")
+    return copy
+
+
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -108,10 +118,12 @@ class _Dispatch(torch.autograd.Function):
         if rows_grad is None:
             row = torch.zeros(ctx.width if x_needs else 0, dtype=ctx.dtype, device=device)
             rows_grad = row.expand(tables.num_rows, -1)
-        if row_probs_grad is None and probs_need:
+        if row_probs_grad is not None:
+            row_probs_grad = _ordinary(row_probs_grad)
+        elif probs_need:
             row_probs_grad = torch.zeros(tables.num_rows, dtype=ctx.probs_dtype, device=device)
         x_grad, probs_grad = exchange.combine(
-            Operation.DISPATCH_BACKWARD, tables, rows_grad, None, row_probs_grad
+            Operation.DISPATCH_BACKWARD, tables, _ordinary(rows_grad), None, row_probs_grad
         )
         return x_grad if x_needs else None, probs_grad, None
 
@@ -128,6 +140,7 @@ class _Combine(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         exchange, tables = ctx.plan._exchange, ctx.plan._tables
+        y_grad = _ordinary(y_grad)
         if saved := ctx.saved_tensors:
             rows_grad, weights_grad = exchange.dispatch_weighted(tables, y_grad, *saved)
         else:

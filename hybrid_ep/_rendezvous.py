@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._errors import PeerTimeout, name_ranks
+from ._errors import HybridEPError, PeerTimeout, name_ranks
 
 _LINGER_SECONDS = 2.0
 
@@ -27,13 +27,28 @@ class Rendezvous:
         self._store = None if group is None or self.ranks == 1 else _own_store(group)
         self._round = 0
 
-    def gather(self, value: Any, during: str, timeout: float | None = None) -> list[Any]:
+    def gather(self, value: Any, during: str) -> list[Any]:
         """Every rank's value, which must survive JSON."""
+        self._round += 1
+        return self._meet(str(self._round), value, during, self.timeout)
+
+    def settle(self, problem: str | None, during: str, value: Any = None) -> list[Any]:
+        """A `gather` that ends a step: if the step failed on any rank, it raises on all."""
+        group = self.gather([problem, value], during)
+        for rank, (theirs, _) in enumerate(group):
+            if theirs:
+                raise HybridEPError(f"{during}: rank {rank} {theirs}")
+        return [theirs for _, theirs in group]
+
+    def linger(self) -> None:
+        """Collective, briefly. Keeps the store's host alive until all have read the last round."""
+        with contextlib.suppress(PeerTimeout):
+            self._meet("built", None, "Buffer()", min(self.timeout, _LINGER_SECONDS))
+
+    def _meet(self, name: str, value: Any, during: str, timeout: float) -> list[Any]:
         if self._store is None:
             return [value]
-        self._round += 1
-        keys = [f"{self._round}/{rank}" for rank in range(self.ranks)]
-        timeout = self.timeout if timeout is None else timeout
+        keys = [f"{name}/{rank}" for rank in range(self.ranks)]
         deadline, pause = time.monotonic() + timeout, 1e-4
         try:
             self._store.set(keys[self.rank], json.dumps(value))
@@ -53,11 +68,6 @@ class Rendezvous:
                 f"{during}: rank {self.rank} lost the group's store, whose host has probably "
                 f"exited: {error}"
             ) from error
-
-    def linger(self) -> None:
-        """Collective, briefly. Keeps the store's host alive until all have read the last round."""
-        with contextlib.suppress(PeerTimeout):
-            self.gather(None, "leaving", min(self.timeout, _LINGER_SECONDS))
 
     def _missing(self, keys: list[str]) -> list[int]:
         assert self._store is not None

@@ -15,14 +15,10 @@ class Operation(IntEnum):
     COMBINE_BACKWARD = 5
 
 
-def _float_types() -> list[torch.dtype]:
-    """Those that the kernels compute with, in the order of their `Type`, then the 8-bit ones."""
-    narrow = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
-    found = (getattr(torch, f"float8_{name}", None) for name in narrow)
-    return [torch.bfloat16, torch.float16, torch.float32, torch.float64, *filter(None, found)]
-
-
-_TYPES = _float_types()
+# Those that the kernels compute with, in the order of their `Type`, then 8-bit ones for probs.
+# In each, all ones is NaN, which is how a failed kernel marks its results.
+_TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+_TYPES += [torch.float8_e4m3fn, torch.float8_e5m2]
 TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
 
 
@@ -31,11 +27,16 @@ def sign(operation: Operation, rows: torch.Tensor, probs: torch.Tensor | None) -
     return operation | TYPE_CODES[rows.dtype] << 8 | probs_code << 16 | rows.shape[1] << 24
 
 
+def sign_plan(max_tokens: int, top_k: int) -> int:
+    """With the layout's sizes: ranks must never read each other's windows by different layouts."""
+    return Operation.PLAN | top_k << 8 | max_tokens << 24
+
+
 def describe(signature: int) -> str:
     operation = Operation(signature & 0xFF)
     name = operation.name.lower().replace("_", " ")
     if operation is Operation.PLAN:
-        return name
+        return f"{name} (room for {signature >> 24} tokens, top_k {signature >> 8 & 0xFFFF})"
     probs_code = signature >> 16 & 0xFF
     probs = f"{_TYPES[probs_code - 1]} probs" if probs_code else "no probs"
     return f"{name} (width {signature >> 24}, {_TYPES[signature >> 8 & 0xFF]}, {probs})"

@@ -7,7 +7,7 @@ import os
 from typing import Protocol
 
 from . import _descriptors
-from ._errors import HybridEPError, PeerTimeout, name_ranks
+from ._errors import PeerTimeout, name_ranks
 from ._layout import CONTROL_BYTES, round_up
 from ._limits import WINDOW_STRIDE
 from ._rendezvous import Rendezvous
@@ -73,15 +73,6 @@ class Windows:
 
     def _share(self, extra: int, rendezvous: Rendezvous, during: str) -> None:
         rank, alone = rendezvous.rank, rendezvous.ranks == 1
-
-        def settle(problem: str | None, address: object = None) -> list[_descriptors.Address]:
-            """Ends a step: if it failed anywhere, it fails everywhere."""
-            group = rendezvous.gather([problem, address], during)
-            for other, (theirs, _) in enumerate(group):
-                if theirs:
-                    raise HybridEPError(f"{during}: rank {other} {theirs}")
-            return [theirs for _, theirs in group]
-
         with contextlib.ExitStack() as stack:
             try:
                 descriptor = self._create(rank, extra, shared=not alone)
@@ -90,17 +81,20 @@ class Windows:
                 stack.callback(os.close, descriptor)
                 inbox = stack.enter_context(contextlib.closing(_descriptors.Inbox()))
             except OSError as error:
-                settle(
+                rendezvous.settle(
                     f"could not allocate {extra:,} bytes for its window ({error}). Free some "
-                    "memory, or lower max_tokens."
+                    "memory, or lower max_tokens.",
+                    during,
                 )
-            addresses = settle(None, inbox.address)
-            settle(_give_to_peers(descriptor, rank, addresses, rendezvous.timeout))
+            addresses = rendezvous.settle(None, during, inbox.address)
+            rendezvous.settle(
+                _give_to_peers(descriptor, rank, addresses, rendezvous.timeout), during
+            )
             peers = set(range(self._ranks)) - {rank}
             received = inbox.collect(peers, rendezvous.timeout)
             if missing := peers - received.keys():
                 raise PeerTimeout(f"{during}: no window came from {name_ranks(missing)}.", missing)
-            settle(self._attach(received, extra))
+            rendezvous.settle(self._attach(received, extra), during)
 
     def _create(self, rank: int, extra: int, *, shared: bool) -> int:
         address = self.address(rank, self.nbytes)

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import importlib
+import logging
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -119,6 +120,9 @@ def _random_state() -> None:
         _get_cuda_rng_state=torch.cuda.get_rng_state,
         _set_cuda_rng_state=torch.cuda.set_rng_state,
     )
+    # Here the GPU's generator is the CPU's, so this warning would follow every use.
+    logger = logging.getLogger("megatron.core.tensor_parallel.random")
+    logger.addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
 
 
 def _on_cpu(value: Any) -> Any:

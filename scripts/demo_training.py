@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import statistics
 import sys
@@ -99,6 +100,7 @@ def say(line: str) -> None:
 
 def main() -> int:
     options = parse_options()
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     device = torch.device("cpu") if options.cpu else take_card()[0]
     dist.init_process_group("gloo" if options.cpu else "nccl")
     parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())

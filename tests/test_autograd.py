@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -73,6 +74,17 @@ def test_ranks_may_use_different_outputs(me):
     hybrid_ep.dispatch(x, plan, probs)[me.rank].sum().backward()
     assert x.grad.tolist() == [[1] * 8] * 3
     assert probs.grad.tolist() == [[0, 1]] * 3
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_gradients_with_no_memory_of_their_own(me):
+    plan = me.buffer().plan(torch.tensor([[0, 2]] * 3, device=me.device))
+    x = torch.ones(3, 8, device=me.device, requires_grad=True)
+    y = hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+    (lazy_zeros,) = torch.autograd.grad(y.sgn().sum(), x, retain_graph=True)
+    (negated,) = torch.autograd.grad(y, x, torch._neg_view(x.detach()), retain_graph=True)
+    (pending,) = torch.autograd.grad(y, x, AsyncCollectiveTensor(x.detach()))
+    assert [grad.unique().tolist() for grad in (lazy_zeros, negated, pending)] == [[0], [-2], [2]]
 
 
 def selective(operations):

@@ -179,6 +179,62 @@ def test_memory_that_fails_on_one_rank_fails_on_all_and_changes_nothing(me, call
     check_case(me, Case(tokens=(600,)), buffer)
 
 
+def interrupt_once(owner, name):
+    def interrupt(*_):
+        delattr(owner, name)
+        raise KeyboardInterrupt
+
+    setattr(owner, name, interrupt)
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.parametrize("step", ["planner.demand", "movers.stage", "movers.pull"])
+def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
+    group, buffer = Group(Case(), me.size), me.buffer(timeout=120)
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+
+    def train():
+        for _ in range(2):
+            hybrid_ep.dispatch(x, group.plan(me, buffer))
+        buffer.check()
+
+    if me.rank == 0:
+        with pytest.raises(PeerTimeout, match="rank 1, which has exited or was interrupted"):
+            train()
+        assert_final(buffer, plan, x, PeerTimeout, "rank 1")
+    else:
+        part, name = step.split(".")
+        interrupt_once(getattr(buffer._exchange.backend, part), name)
+        with pytest.raises(KeyboardInterrupt):
+            train()
+        assert_final(buffer, plan, x, HybridEPError, "interrupted by KeyboardInterrupt")
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_a_rank_that_missed_a_growth_is_a_mismatch(me):
+    """So small a growth needs no new memory, so the ranks do not meet over it."""
+    buffer = me.buffer(hidden_size=8, max_tokens=4)
+    routing = torch.zeros(12, 2, dtype=torch.int64, device=me.device)
+    if me.rank == 1:
+        interrupt_once(buffer._exchange, "_grow")
+        with pytest.raises(KeyboardInterrupt):
+            buffer.plan(routing)
+    with pytest.raises(RankMismatch, match="room for 12 tokens"):
+        buffer.plan(routing[: 3 if me.rank else 12])
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_a_back_end_that_cannot_start_is_named_on_every_rank(me):
+    def refuse(*_):
+        raise OSError("no address space")
+
+    if me.rank == 1:
+        patch = me.cleanup.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr("hybrid_ep._cpu.memory.SharedMemory.reserve", refuse)
+    with pytest.raises(HybridEPError, match="rank 1 could not start: no address space"):
+        me.buffer()
+
+
 def test_a_timeout_survives_pickling():
     error = pickle.loads(pickle.dumps(PeerTimeout("late", [3, 1])))
     assert (str(error), error.ranks) == ("late", [1, 3])

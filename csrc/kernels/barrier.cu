@@ -38,12 +38,35 @@ __device__ int find_peer(const BarrierParams& p, Test test) {
 }
 
 __device__ void fail(const BarrierParams& p, FailureKind kind, int peer) {
+  // Every lane has read `failed` by now.
+  __syncwarp();
   if (lane_id() != 0) return;
   control_of(p, p.rank).failed = 1;
   p.failure->peer = peer;
   p.failure->signature = p.signature;
   // Orders the rest of the record, which this lane wrote, before the word that the host polls.
   store_release(reinterpret_cast<uint64_t*>(&p.failure->kind), kind);
+}
+
+__device__ void give_up(const BarrierParams& p, GaveUp why, const uint32_t (&missing)[kRankWords]) {
+  // Peers are told, or each would sit out a timeout of its own.
+  tell_peers(p, [&](Mailbox& box) {
+    for (int word = 0; word < kRankWords; ++word) box.missing[word] = missing[word];
+    // Orders the names before the flag.
+    store_release(&box.gave_up, why);
+  });
+  if (lane_id() == 0) {
+    for (int word = 0; word < kRankWords; ++word) p.failure->missing[word] = missing[word];
+  }
+  fail(p, why == kLeft ? kAbandoned : kTimeout, p.rank);
+}
+
+__device__ void leave_group(const BarrierParams& p) {
+  uint32_t self[kRankWords];
+#pragma unroll
+  for (int word = 0; word < kRankWords; ++word)
+    self[word] = uint32_t{word == p.rank / 32} << p.rank % 32;
+  give_up(p, kLeft, self);
 }
 
 // Waits until `flag` has reached `epoch` in every peer's mailbox. False on failure.
@@ -62,7 +85,10 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
       const bool late = is_peer(p, peer) && load_acquire(&(from[peer].*flag)) < epoch;
       any_missing |= missing[word] = __ballot_sync(kAllLanes, late);
     }
-    const int quitter = find_peer(p, [](Mailbox& box) { return load_acquire(&box.gave_up); });
+    const int quitter = find_peer(p, [&](Mailbox& box) {
+      const uint64_t why = load_acquire(&box.gave_up);
+      return why == kTimedOut || (why == kLeft && load_acquire(&(box.*flag)) < epoch);
+    });
     if (quitter >= 0) {
       if (lane_id() == 0) {
         for (int word = 0; word < kRankWords; ++word) {
@@ -74,20 +100,12 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
     }
     if (!any_missing) return true;
     if (waited > p.timeout_ns) {
-      // Tell the late ranks too, or each would sit out a timeout of its own.
-      tell_peers(p, [&](Mailbox& box) {
-        for (int word = 0; word < kRankWords; ++word) box.missing[word] = missing[word];
-        store_release(&box.gave_up, 1);
-      });
-      if (lane_id() == 0) {
-        for (int word = 0; word < kRankWords; ++word) p.failure->missing[word] = missing[word];
-      }
-      fail(p, kTimeout, p.rank);
+      give_up(p, kTimedOut, missing);
       return false;
     }
     if (waited > kPatienceNs) {
       if (__any_sync(kAllLanes, load_acquire(&p.failure->abandon))) {
-        fail(p, kAbandoned, p.rank);
+        leave_group(p);
         return false;
       }
       __nanosleep(2000);
@@ -133,6 +151,10 @@ __global__ void done_kernel(const BarrierParams p) {
   tell_peers(p, [&](Mailbox& box) { store_release(&box.done, mine.epoch); });
 }
 
+__global__ void leave_kernel(const BarrierParams p) {
+  if (!control_of(p, p.rank).failed) leave_group(p);
+}
+
 }  // namespace
 
 void wait_done(const BarrierParams& params, const Launcher& launcher) {
@@ -147,8 +169,14 @@ void done(const BarrierParams& params, const Launcher& launcher) {
   launcher.launch(done_kernel, params, 1, 32);
 }
 
+void leave(const BarrierParams& params, const Launcher& launcher) {
+  launcher.launch(leave_kernel, params, 1, 32);
+}
+
 void load_barrier(const Launcher& launcher) {
-  for (auto kernel : {wait_done_kernel, ready_kernel, done_kernel}) launcher.load(kernel);
+  for (auto kernel : {wait_done_kernel, ready_kernel, done_kernel, leave_kernel}) {
+    launcher.load(kernel);
+  }
 }
 
 }  // namespace hybrid_ep

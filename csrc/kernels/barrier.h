@@ -8,14 +8,18 @@ namespace hybrid_ep {
 
 constexpr int kRankWords = kMaxRanks / 32;
 
+// Why a peer will signal no more. A timeout fails the whole group. A rank that has left fails only
+// those who wait for it: the others may finish with what it has already written.
+enum GaveUp : uint64_t { kStillHere, kTimedOut, kLeft };
+
 // What one peer has told this rank. Only that peer writes it.
 struct alignas(64) Mailbox {
   uint64_t ready;                // the last epoch whose data the peer has written
   uint64_t signature;            // the operation of that epoch
   uint64_t plan;                 // and the identity of its plan
   uint64_t done;                 // the last epoch that the peer has finished reading
-  uint64_t gave_up;              // nonzero once the peer has timed out
-  uint32_t missing[kRankWords];  // the ranks that it gave up on
+  uint64_t gave_up;              // a GaveUp
+  uint32_t missing[kRankWords];  // the ranks that it gave up on; itself, if it left
 };
 
 // The start of every window. The epoch lives here so that a graph's replay advances it.
@@ -30,7 +34,7 @@ enum FailureKind : int64_t { kHealthy, kTimeout, kMismatch, kAbandoned };
 // In pinned memory. Mirrored by `Failure` in hybrid_ep/_failure.py.
 struct Failure {
   int64_t kind;                  // written last
-  int64_t peer;                  // who timed out, or who disagreed with this rank
+  int64_t peer;                  // who gave up, or who disagreed with this rank
   uint64_t signature;            // this rank's operation
   uint64_t plan;                 // and plan
   uint64_t peer_signature;       // on a mismatch, the peer's operation
@@ -55,6 +59,8 @@ void wait_done(const BarrierParams& params, const Launcher& launcher);
 void ready(const BarrierParams& params, const Launcher& launcher);
 // Announces that this rank has finished reading.
 void done(const BarrierParams& params, const Launcher& launcher);
+// Announces that this rank has broken off an operation, and will make no more.
+void leave(const BarrierParams& params, const Launcher& launcher);
 
 void load_barrier(const Launcher& launcher);
 

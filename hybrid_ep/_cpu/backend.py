@@ -25,8 +25,8 @@ class CpuBackend:
     def end(self) -> None:
         """There are no streams to order."""
 
-    def drain(self) -> None:
-        """Nothing is ever queued."""
+    def drain(self, seconds: float = 0) -> bool:
+        return True
 
     def abandon(self) -> None:
         """Nothing is ever queued."""

@@ -7,13 +7,15 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from .._failure import MISMATCH, TIMEOUT, Failure, RankSet
+from .._failure import ABANDONED, MISMATCH, TIMEOUT, Failure, RankSet
 from .._limits import MAX_RANKS
 from .._settings import Settings
 from .._window import Windows
 
 if TYPE_CHECKING:
     from .planner import CpuTables
+
+_TIMED_OUT, _LEFT = 1, 2  # `GaveUp`
 
 
 class _Mailbox(ctypes.Structure):
@@ -55,7 +57,6 @@ class CpuBarrier:
         if self._failure.kind:
             return
         epoch, plan = self.epoch + 1, 0 if tables is None else tables.identity
-        # Before the wait, so that an interrupt cannot lead to one epoch being announced twice.
         self._control.epoch = epoch
         self._tell_peers("ready", epoch, signature=signature, plan=plan)
         if not self._await("ready", epoch, signature):
@@ -71,6 +72,15 @@ class CpuBarrier:
         if not self._failure.kind:
             self._tell_peers("done", self.epoch)
 
+    def leave(self, signature: int) -> None:
+        if not self._failure.kind:
+            self._give_up(_LEFT, [self._rank], signature)
+
+    def _give_up(self, why: int, missing: list[int], signature: int) -> None:
+        self._failure.missing = RankSet.of(missing)
+        self._tell_peers("gave_up", why, missing=self._failure.missing)
+        self._fail(ABANDONED if why == _LEFT else TIMEOUT, self._rank, signature)
+
     def _tell_peers(self, flag: str, value: int, **fields: object) -> None:
         for box in self._outboxes:
             for name, field in fields.items():
@@ -83,9 +93,15 @@ class CpuBarrier:
         start, pause = time.monotonic(), 1e-5
         while True:
             waited = time.monotonic() - start
+            reasons = {peer: box.gave_up for peer, box in self._inboxes.items()}
+            self._fence()  # a peer's giving up, before its last flags
             missing = [peer for peer, box in self._inboxes.items() if getattr(box, flag) < epoch]
-            quitters = [peer for peer, box in self._inboxes.items() if box.gave_up]
             self._fence()  # the flags, before what they vouch for
+            quitters = [
+                peer
+                for peer, why in reasons.items()
+                if why == _TIMED_OUT or (why == _LEFT and peer in missing)
+            ]
             if quitters:
                 self._failure.missing = self._inboxes[quitters[0]].missing
                 self._fail(TIMEOUT, quitters[0], signature)
@@ -93,9 +109,7 @@ class CpuBarrier:
             if not missing:
                 return True
             if waited > self._timeout:
-                self._failure.missing = RankSet.of(missing)
-                self._tell_peers("gave_up", 1, missing=self._failure.missing)
-                self._fail(TIMEOUT, self._rank, signature)
+                self._give_up(_TIMED_OUT, missing, signature)
                 return False
             time.sleep(pause)
             pause = min(1.5 * pause, 2e-3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 
 import torch
@@ -16,8 +17,6 @@ from .barrier import CudaBarrier
 from .movers import CudaMovers
 from .planner import CudaPlanner
 from .tables import CudaTables
-
-_EXIT_GRACE_SECONDS = 1.0
 
 
 class CudaBackend:
@@ -59,24 +58,24 @@ class CudaBackend:
     def end(self) -> None:
         self.queue.end()
 
-    def drain(self) -> None:
-        self._wait_until_idle(float("inf"))  # the barriers' own timeouts bound it
-        if self.queue.was_captured:
-            # A graph's replays pass no event of ours.
+    def drain(self, seconds: float = math.inf) -> bool:
+        deadline, pause = time.monotonic() + seconds, 1e-5
+        # Polling, so that Ctrl-C is heard. The barriers' own timeouts bound it.
+        while not self.queue.idle():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause)
+            pause = min(2 * pause, 1e-3)
+        if not self.queue.was_captured:
+            return True
+        # A graph's replays pass no event of ours. Only a wait for the whole device covers them,
+        # and that cannot be cut short.
+        if seconds == math.inf:
             torch.cuda.synchronize(self._device)
+        return seconds == math.inf
 
     def abandon(self) -> None:
         self.failure.abandon = 1
-        # What is queued may be data that a slower peer needs; give it the moment that it takes.
-        if not torch.cuda._is_in_bad_fork():
-            self._wait_until_idle(_EXIT_GRACE_SECONDS)
-
-    def _wait_until_idle(self, seconds: float) -> None:
-        deadline, pause = time.monotonic() + seconds, 1e-5
-        # Polling, so that Ctrl-C is heard.
-        while not self.queue.idle() and time.monotonic() < deadline:
-            time.sleep(pause)
-            pause = min(2 * pause, 1e-3)
 
 
 class _Memory(_C.Memory):

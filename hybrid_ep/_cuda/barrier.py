@@ -28,3 +28,6 @@ class CudaBarrier:
 
     def done(self) -> None:
         self._queue.done(self._setup, 0, 0)
+
+    def leave(self, signature: int) -> None:
+        self._queue.leave(self._setup, signature, 0)

@@ -1,15 +1,17 @@
 """Rank 0 exits without `close()`, on a GPU with a barrier still waiting for rank 1."""
 
+import atexit
 import os
 import sys
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import hybrid_ep
 
-device = sys.argv[1]
+device, buffer_is = sys.argv[1:]
 dist.init_process_group("gloo")
 buffer = hybrid_ep.Buffer(
     dist.group.WORLD, hidden_size=8, num_experts=2, top_k=1, max_tokens=4, device=device
@@ -21,7 +23,15 @@ dist.all_gather_object(pids, os.getpid())
 if dist.get_rank() == 0:
     if device == "cuda":
         hybrid_ep.dispatch(x, plan)
+    if buffer_is == "dropped":
+        del buffer, plan
     sys.exit()
+
+if not os.fork():
+    # A child that exits in the usual way must leave its parent's buffer alone.
+    atexit._run_exitfuncs()
+    os._exit(0)
+assert os.wait()[1] == 0
 
 deadline = time.monotonic() + 60
 while os.path.exists(f"/proc/{pids[0]}"):
@@ -30,4 +40,6 @@ while os.path.exists(f"/proc/{pids[0]}"):
 if device == "cuda":
     # Rank 0 had staged its tokens, and its window outlives it.
     assert hybrid_ep.dispatch(x, plan)[0].tolist() == [[1] * 8] * 8
+    with pytest.raises(hybrid_ep.PeerTimeout, match="rank 0, which has exited"):
+        buffer.plan(torch.ones(4, 1, dtype=torch.int64, device=device))
 print("rank 0 left while rank 1 was still away")
