@@ -128,7 +128,7 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
       .def("fill_tables",
            [](const Queue& self, const PlanContext& context, Tuple fields) {
              Fields next(fields);
-             fill_tables({context, next, next, next, next, next, next, next}, self.launcher);
+             fill_tables({context, next, next, next, next, next, next, next, next}, self.launcher);
            })
       .def(
           "await_report",

@@ -88,6 +88,14 @@ def test_old_plans_work_in_any_order(me):
         hybrid_ep.combine(torch.ones(plans[0].num_rows + 1, 64, device=me.device), plans[0])
 
 
+@pytest.mark.ranks(1, 2)
+def test_plans_larger_and_smaller_than_the_one_before(me):
+    """On the GPU, tables are first filled at a size guessed from earlier plans."""
+    buffer = me.buffer(max_tokens=90, top_k=4)
+    for seed, (tokens, top_k) in enumerate([(20, 4), (20, 4), (70, 1), (0, 1), (9, 2), (90, 4)]):
+        check_case(me, Case((tokens,), top_k=(top_k,), pad_multiple=(4,), seed=seed), buffer)
+
+
 @pytest.mark.ranks(2)
 def test_a_plan_dropped_while_its_kernels_are_queued(me):
     buffer = me.buffer()

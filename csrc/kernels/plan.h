@@ -47,6 +47,13 @@ struct Gap {
   int before;  // padding rows of earlier experts
 };
 
+// From `count_rows` to `fill_tables`.
+struct Sizes {
+  int rows;  // with padding
+  int entries;
+  int visits;
+};
+
 // For the host, in pinned memory, followed by an int64 for each local expert: its padded count.
 // Mirrored by `_Report` in hybrid_ep/_cuda/planner.py.
 struct Report {
@@ -68,6 +75,7 @@ struct PlanRegion {
   int64_t records;        // Record[routes]; read by peers
   int64_t targets;        // int[routes]
   int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * ranks + 2]
+  int64_t sizes;          // Sizes
   int64_t sources;        // Source[ranks]
   int64_t first_rows;     // int[ranks][local experts]
   int64_t gaps;           // Gap[local experts]
@@ -79,6 +87,7 @@ struct PlanRegion {
     records = take(sizeof(Record) * routes);
     targets = take(sizeof(int) * routes);
     block_counts = take(sizeof(int) * kMaxSortBlocks * (experts + 2 * ranks + 2));
+    sizes = take(sizeof(Sizes));
     sources = take(sizeof(Source) * ranks);
     first_rows = take(sizeof(int) * experts);
     gaps = take(sizeof(Gap) * (experts / ranks));
@@ -130,9 +139,11 @@ struct CountParams {
   uint64_t ticket;
 };
 
+// It may be launched before the host knows the sizes. If they pass the room, it does nothing.
 struct FillParams {
   PlanContext context;
-  int entries;
+  int room_for_rows;
+  int room_for_visits;
   const int* cells;
   int* terms;
   Item* pulls;      // out, [visits]

@@ -97,6 +97,7 @@ __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountPa
 
   if (threadIdx.x != 0) return;
   *p.identity = control.epoch;
+  *c.at<Sizes>(c.rank, c.region.sizes) = {rows, entries, totals.visits};
   Report& report = *p.report;
   const bool bad = totals.bad_rank < kMaxRanks;
   report.tokens_wanted = totals.tokens_wanted;
@@ -116,9 +117,12 @@ __global__ void __launch_bounds__(kPlanThreads) fill_tables_kernel(const FillPar
   __shared__ Source sources[kMaxRanks];
   __shared__ int first_entry[kMaxRanks];
   const PlanContext& c = p.context;
+  const Sizes sizes = *c.at<Sizes>(c.rank, c.region.sizes);
   if (threadIdx.x < c.ranks) {
     sources[threadIdx.x] = c.at<Source>(c.rank, c.region.sources)[threadIdx.x];
   }
+  if (c.at<Control>(c.rank, 0)->failed) return;
+  if (sizes.rows > p.room_for_rows || sizes.visits > p.room_for_visits) return;
   __syncthreads();
   if (threadIdx.x < c.ranks) {
     int before = 0;
@@ -129,7 +133,7 @@ __global__ void __launch_bounds__(kPlanThreads) fill_tables_kernel(const FillPar
 
   const int local_experts = c.experts / c.ranks;
   const int* const first_rows = c.at<int>(c.rank, c.region.first_rows);
-  for (int entry = grid_thread_id(); entry < p.entries; entry += grid_threads()) {
+  for (int entry = grid_thread_id(); entry < sizes.entries; entry += grid_threads()) {
     int turn = 0;
     for (int step = kMaxRanks / 2; step > 0; step /= 2) {
       if (turn + step < c.ranks && first_entry[turn + step] <= entry) turn += step;
@@ -161,7 +165,7 @@ __global__ void __launch_bounds__(kPlanThreads) fill_tables_kernel(const FillPar
   for (int expert = grid_warp_id(); expert < local_experts; expert += grid_warps()) {
     const Gap gap = c.at<Gap>(c.rank, c.region.gaps)[expert];
     for (int i = lane_id(); i < gap.rows; i += 32) {
-      p.rows[p.entries + gap.before + i] = gap.first_row + i;
+      p.rows[sizes.entries + gap.before + i] = gap.first_row + i;
     }
   }
 }
@@ -174,7 +178,8 @@ void count_rows(const CountParams& params, const Launcher& launcher) {
 }
 
 void fill_tables(const FillParams& params, const Launcher& launcher) {
-  launcher.launch(fill_tables_kernel, params, ceil_div(params.entries, kPlanThreads), kPlanThreads);
+  launcher.launch(fill_tables_kernel, params, ceil_div(params.room_for_rows, kPlanThreads),
+                  kPlanThreads);
 }
 
 void load_plan_destination(const Launcher& launcher) {

@@ -51,6 +51,7 @@ class CudaPlanner:
         report = (ctypes.c_char * self._pinned.nbytes).from_address(self._report)
         self._report_words = memoryview(report).cast("B").cast("q")
         self._ticket = 0
+        self._likely_rows = self._likely_visits = 0
         self._layout: Layout | None = None
         # `new_empty` on these is the cheapest way to allocate.
         self._int32 = torch.empty(0, dtype=torch.int32, device=settings.device)
@@ -102,6 +103,9 @@ class CudaPlanner:
             self._ticket,
         )
         self._queue.count_rows(self._context, fields)
+        # Whatever the host does after its wait leaves the device idle. So fill the tables now, at
+        # about the size of recent plans; `fill` does it again if that proves too small.
+        self._fill(tables, self._likely_rows, self._likely_visits)
 
     def demand(self, tables: CudaTables) -> Demand:
         # It comes back every so often, so that Ctrl-C is heard. The barrier's timeout bounds it.
@@ -115,16 +119,23 @@ class CudaPlanner:
         return Demand(report.tokens_wanted, report.width_wanted, report.bad_rank, report.bad_id)
 
     def fill(self, tables: CudaTables) -> None:
+        rows, visits = tables.num_rows, tables.visits
+        if rows > self._likely_rows or visits > self._likely_visits:
+            self._fill(tables, rows, visits)
+        self._likely_rows = max(rows + rows // 8, self._likely_rows * 15 // 16)
+        self._likely_visits = max(visits + visits // 8, self._likely_visits * 15 // 16)
+
+    def _fill(self, tables: CudaTables, room_for_rows: int, room_for_visits: int) -> None:
         # In order of alignment: items of 16 bytes, origins of 8, rows of 4.
-        items = tables.visits + tables.remote_visits
-        memory = self._int32.new_empty(4 * items + 2 * tables.entries + tables.num_rows)
+        items = room_for_visits * (2 if self._settings.ranks > 1 else 1)
+        memory = self._int32.new_empty(4 * items + 3 * room_for_rows)
         tables.destination_memory = memory
         tables.pulls = pulls = memory.data_ptr()
-        tables.pushes = pushes = pulls + 16 * tables.visits
+        tables.pushes = pushes = pulls + 16 * room_for_visits
         tables.origins = origins = pulls + 16 * items
-        tables.rows = rows = origins + 8 * tables.entries
-        fields = (tables.entries, tables.cells, tables.terms, pulls, pushes, origins, rows)
-        self._queue.fill_tables(self._context, fields)
+        tables.rows = rows = origins + 8 * room_for_rows
+        fields = (tables.cells, tables.terms, pulls, pushes, origins, rows)
+        self._queue.fill_tables(self._context, (room_for_rows, room_for_visits, *fields))
 
     def _adopt(self, layout: Layout) -> None:
         settings = self._settings

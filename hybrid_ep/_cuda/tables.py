@@ -23,7 +23,7 @@ class CudaTables(Tables):
     cells: int
     terms: int
 
-    # This rank as a destination, sized once the counts are known.
+    # This rank as a destination.
     destination_memory: Tensor | None = None
     pulls: int = 0
     pushes: int = 0

@@ -32,7 +32,8 @@ for backend in ("cuda-bulk", "cuda-plain"):
         )
         for case in CASES:
             # Few SMs make the rings go round, and the small start makes the buffer grow.
-            check_case(me, case, case.buffer(me, num_sms=1 + me.rank % 2, max_tokens=8))
+            buffer = case.buffer(me, num_sms=1 + me.rank % 2, max_tokens=8)
+            check_case(me, case, buffer)[0].plan(me, buffer)
         buffer = me.buffer()
         plan = buffer.plan(torch.arange(6, device=device).view(3, 2) % (2 * me.size))
         rows, _ = hybrid_ep.dispatch(torch.ones(3, 8 * (1 + me.rank), device=device), plan)
