@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -135,8 +134,11 @@ class Backend(Protocol[T]):
     def end(self) -> None:
         """Ends it."""
 
-    def drain(self, seconds: float = math.inf) -> bool:
-        """Waits until every operation so far has finished. False if the time ran out first."""
+    def wait_idle(self, seconds: float) -> bool:
+        """Waits for the operations launched outside graphs. False if the time ran out first."""
+
+    def drain(self) -> None:
+        """Waits for every operation so far."""
 
     def abandon(self) -> None:
         """The process is exiting: stop waiting for peers."""

@@ -31,13 +31,15 @@ class Lifetime:
         """If it is interrupted, nothing has been freed, and it may be called again."""
         if backend := self._live_backend():
             backend.drain()
-            self._release(backend)
+            self._backend = None
+            atexit.unregister(self._exiting)
+            backend.windows.release()
 
     def _dropped(self) -> None:
         if not (backend := self._live_backend()):
             return
-        if backend.drain(_GRACE_SECONDS):
-            self._release(backend)
+        if backend.wait_idle(_GRACE_SECONDS):
+            self.end()
         else:
             # The process may be on its way out, and must not be held up.
             threading.Thread(target=self.end, name="hybrid_ep release", daemon=True).start()
@@ -47,14 +49,10 @@ class Lifetime:
         down would wait for our barrier, so that has to stop."""
         # After a CUDA fault there is nothing left to stop.
         with contextlib.suppress(OSError):
-            if (backend := self._live_backend()) and not backend.drain(_GRACE_SECONDS):
+            if backend := self._live_backend():
+                backend.wait_idle(_GRACE_SECONDS)
                 backend.abandon()
-                backend.drain(_LEAVING_SECONDS)
+                backend.wait_idle(_LEAVING_SECONDS)
 
     def _live_backend(self) -> Backend[Any] | None:
         return self._backend if os.getpid() == self._pid else None
-
-    def _release(self, backend: Backend[Any]) -> None:
-        self._backend = None
-        atexit.unregister(self._exiting)
-        backend.windows.release()

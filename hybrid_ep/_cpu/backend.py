@@ -25,8 +25,11 @@ class CpuBackend:
     def end(self) -> None:
         """There are no streams to order."""
 
-    def drain(self, seconds: float = 0) -> bool:
+    def wait_idle(self, seconds: float) -> bool:
         return True
+
+    def drain(self) -> None:
+        """Nothing is ever queued."""
 
     def abandon(self) -> None:
         """Nothing is ever queued."""

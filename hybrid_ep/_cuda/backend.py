@@ -58,21 +58,21 @@ class CudaBackend:
     def end(self) -> None:
         self.queue.end()
 
-    def drain(self, seconds: float = math.inf) -> bool:
+    def wait_idle(self, seconds: float) -> bool:
         deadline, pause = time.monotonic() + seconds, 1e-5
-        # Polling, so that Ctrl-C is heard. The barriers' own timeouts bound it.
+        # Polling, so that Ctrl-C is heard.
         while not self.queue.idle():
             if time.monotonic() > deadline:
                 return False
             time.sleep(pause)
             pause = min(2 * pause, 1e-3)
-        if not self.queue.was_captured:
-            return True
-        # A graph's replays pass no event of ours. Only a wait for the whole device covers them,
-        # and that cannot be cut short.
-        if seconds == math.inf:
+        return True
+
+    def drain(self) -> None:
+        self.wait_idle(math.inf)  # the barriers' own timeouts bound it
+        if self.queue.was_captured:
+            # A graph's replays pass no event of ours.
             torch.cuda.synchronize(self._device)
-        return seconds == math.inf
 
     def abandon(self) -> None:
         self.failure.abandon = 1

@@ -12,6 +12,7 @@ from .._window import Windows
 from .tables import CudaTables
 
 _STAGE_PROBS, _PULL_PROBS, _PUSH_PROBS, _RETURN_PROBS = range(1, 5)  # `ProbStep`
+_Pair = tuple[int, int]
 _NONE = (0, 0)
 
 
@@ -43,14 +44,8 @@ class CudaMovers:
         rows: Tensor,
         row_probs: Tensor | None,
     ) -> None:
-        row_bytes = _row_bytes(x)
         self._queue.scatter_rows(
-            (tables.pulls, tables.rows, tables.visits, 0),
-            _matrix(x),
-            _window_rows(self._first_window, row_bytes),
-            (rows.data_ptr(), row_bytes),
-            row_bytes,
-            _padding(tables),
+            *self._pull(tables, x, rows),
             _probs(_PULL_PROBS, tables, probs, row_probs, self._first_window),
             self._guard(rows, row_probs),
         )
@@ -64,14 +59,8 @@ class CudaMovers:
         saved_rows: Tensor | None,
         dots: Tensor | None,
     ) -> None:
-        row_bytes = _row_bytes(x)
         self._queue.scatter_rows_weighted(
-            (tables.pulls, tables.rows, tables.visits, 0),
-            _matrix(x),
-            _window_rows(self._first_window, row_bytes),
-            (rows.data_ptr(), row_bytes),
-            row_bytes,
-            _padding(tables),
+            *self._pull(tables, x, rows),
             self._guard(rows, dots),
             TYPE_CODES[x.dtype],
             _weights(weights),
@@ -119,6 +108,19 @@ class CudaMovers:
             self._guard(y, probs),
         )
 
+    def _pull(
+        self, tables: CudaTables, x: Tensor, rows: Tensor
+    ) -> tuple[tuple[int, int, int, int], _Pair, _Pair, _Pair, int, _Pair]:
+        row_bytes = _row_bytes(x)
+        return (
+            (tables.pulls, tables.rows, tables.visits, 0),
+            _matrix(x),
+            _window_rows(self._first_window, row_bytes),
+            (rows.data_ptr(), row_bytes),
+            row_bytes,
+            (tables.rows + 4 * tables.entries, tables.num_rows - tables.entries),
+        )
+
     def _guard(self, rows: Tensor | None, scalars: Tensor | None) -> tuple[int, int, int, int, int]:
         if not self._failed:
             return (0, 0, 0, 0, 0)
@@ -129,24 +131,20 @@ def _row_bytes(matrix: Tensor) -> int:
     return matrix.shape[1] * matrix.itemsize
 
 
-def _matrix(matrix: Tensor) -> tuple[int, int]:
+def _matrix(matrix: Tensor) -> _Pair:
     return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize
 
 
-def _window_rows(window: int, row_bytes: int) -> tuple[int, int]:
+def _window_rows(window: int, row_bytes: int) -> _Pair:
     return window + ROWS_OFFSET, window_pitch(row_bytes)
 
 
-def _span(tensor: Tensor | None) -> tuple[int, int]:
+def _span(tensor: Tensor | None) -> _Pair:
     return _NONE if tensor is None else (tensor.data_ptr(), tensor.nbytes)
 
 
-def _weights(weights: Tensor | None) -> tuple[int, int]:
+def _weights(weights: Tensor | None) -> _Pair:
     return _NONE if weights is None else (weights.data_ptr(), TYPE_CODES[weights.dtype])
-
-
-def _padding(tables: CudaTables) -> tuple[int, int]:
-    return tables.rows + 4 * tables.entries, tables.num_rows - tables.entries
 
 
 def _probs(
