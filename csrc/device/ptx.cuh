@@ -35,6 +35,28 @@ __device__ inline void store_global(uint4* address, uint4 value) {
                : "memory");
 }
 
+// Starts copying one word into shared memory. Words under 4 bytes are copied at once.
+template <typename Word>
+__device__ void copy_async(Word* shared, const Word* global) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (sizeof(Word) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
+                 : "memory");
+  } else if constexpr (sizeof(Word) == 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(global) : "memory");
+  } else {
+    *shared = *global;
+  }
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once no more than this thread's latest `kGroups` groups of copies are unfinished.
+template <int kGroups>
+__device__ void wait_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+}
+
 #if HYBRID_EP_HAS_BULK_COPY
 
 // For a whole warp. The shuffle hides where the address came from; otherwise the compiler derives

@@ -1,21 +1,76 @@
 // The backward pass of a weighted combine: reads each token's gradient once, and makes both the
 // rows' and the weights' gradients from it.
 #include "device/mover.cuh"
+#include "device/ptx.cuh"
 
 namespace hybrid_ep {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kWords = 6;
+constexpr int kMaxWarps = 16;
+constexpr int kWords = 7;
+// A fourth would leave the L1 cache no room for the loads of saved rows.
+constexpr int kStages = 3;
+constexpr int kWarpSharedBytes = kStages * Chunk<16, kWords>::kMaxBytes;
+
+// The chunks of a warp's tokens, in the order of the kernel's loops, fetched ahead to hide a peer's
+// latency. A lane reads only the words that it fetched itself, so lanes need no barrier.
+template <int kBytes>
+class TokenStream {
+ public:
+  __device__ TokenStream(const ScatterParams& p, char* shared)
+      : p_(p),
+        ring_(reinterpret_cast<Word<kBytes>*>(shared + warp_id() * kWarpSharedBytes) + lane_id()),
+        index_(grid_warp_id()),
+        item_(load_item(p.table, index_)) {
+    for (int stage = 0; stage < kStages; ++stage) refill();
+  }
+
+  // Waits for the oldest chunk. Its word i, for this lane, is at [32 * i].
+  __device__ const Word<kBytes>* front() const {
+    wait_copy_groups<kStages - 1>();
+    return ring_ + stage_ * kWords * 32;
+  }
+
+  // Drops the oldest chunk, and fetches the next one in its place.
+  __device__ void refill() {
+    if (item_.count) {
+      const auto* from = reinterpret_cast<const Word<kBytes>*>(p_.from.of(item_) + offset_);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        const int word = i * 32 + lane_id();
+        if (offset_ + word * kBytes < p_.row_bytes) {
+          copy_async(ring_ + (stage_ * kWords + i) * 32, from + word);
+        }
+      }
+      if ((offset_ += Chunk<kBytes, kWords>::kMaxBytes) >= p_.row_bytes) {
+        offset_ = 0;
+        // An item with more rows than a warp has lanes is gone through again.
+        if ((item_.count -= 32) <= 0) item_ = load_item(p_.table, index_ += grid_warps());
+      }
+    }
+    end_copy_group();
+    stage_ = (stage_ + 1) % kStages;
+  }
+
+ private:
+  const ScatterParams& p_;
+  Word<kBytes>* const ring_;
+  int index_;
+  Item item_;
+  int offset_ = 0;
+  int stage_ = 0;
+};
 
 // A warp for each item, so that a dot product is summed in one fixed order.
 template <Type kType, int kBytes>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kMaxWarps * 32, 1)
     scatter_weighted_kernel(const WeightedScatterParams params) {
   using Values = Vector<kType, kBytes>;
   using Part = Chunk<kBytes, kWords>;
+  extern __shared__ __align__(16) char shared[];
   const ScatterParams& p = params.scatter;
   if (poison_if_failed(p.guard)) return;
+  TokenStream<kBytes> tokens(p, shared);
   const Weights& dots = params.dots;
   const int dot_bytes = dots.type == kFloat64 ? 8 : dots.type == kFloat32 ? 4 : 2;
   zero_padding<kBytes>(p, static_cast<char*>(dots.data), dot_bytes);
@@ -29,8 +84,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       float my_dot = 0;
       for (int offset = 0; offset < p.row_bytes; offset += Part::kMaxBytes) {
         const int bytes = p.row_bytes - offset;
-        Part token;
-        token.load(p.from.of(item) + offset, bytes);
+        const Word<kBytes>* const token = tokens.front();
         for (int i = 0; i < min(32, item.count - first); ++i) {
           const int row = __shfl_sync(kAllLanes, my_row, i);
           const float weight = __shfl_sync(kAllLanes, my_weight, i);
@@ -39,7 +93,8 @@ __global__ void __launch_bounds__(kThreads, 1)
           float dot = 0;
 #pragma unroll
           for (int word = 0; word < kWords; ++word) {
-            Values gradient = Values::unpack(token.words[word]);
+            if ((word * 32 + lane_id()) * kBytes >= bytes) continue;
+            Values gradient = Values::unpack(token[word * 32]);
             const Values saved = Values::unpack(part.words[word]);
 #pragma unroll
             for (int k = 0; k < Values::kSize; ++k) {
@@ -52,6 +107,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           dot = warp_sum(dot);
           if (i == lane_id()) my_dot += dot;
         }
+        tokens.refill();
       }
       if (dots.data && my_row >= 0) store_weight(dots, my_row, my_dot);
     }
@@ -69,8 +125,9 @@ void scatter_rows_weighted(const WeightedScatterParams& params, const Launcher& 
   const ScatterParams& p = params.scatter;
   const int alignment =
       common_alignment(p.row_bytes, {p.from.local, p.from.windows, p.out, params.rows});
+  const int warps = std::min(kMaxWarps, launcher.shared_bytes / kWarpSharedBytes);
   launcher.launch(select_kernel<Family>(params.type, alignment), params,
-                  int64_t{p.table.count} + p.padding.count, kThreads);
+                  int64_t{p.table.count} + p.padding.count, warps * 32, warps * kWarpSharedBytes);
 }
 
 void load_scatter_weighted(const Launcher& launcher) { load_kernels<Family>(launcher); }
