@@ -17,7 +17,7 @@ from setuptools.errors import CompileError
 
 ARCHITECTURES = ("80", "90", "100")
 NO_NVCC = (
-    "hybrid-ep: nvcc was not found (looked in CUDA_HOME, PATH and /usr/local/cuda), "
+    "hybrid-ep: there is no nvcc in CUDA_HOME or, if that is unset, on PATH or in /usr/local/cuda, "
     "so only the CPU back end is installed.\n"
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -142,9 +143,9 @@ def find_backend(device: torch.device) -> Any:
         from ._cuda import CudaBackend
     except ImportError as error:
         raise HybridEPError(
-            f"hybrid-ep has no CUDA extension ({error}). Put the CUDA toolkit's nvcc on PATH or "
-            "set CUDA_HOME, then run `pip install --force-reinstall --no-deps .` in its source "
-            "folder. For the CPU back end, pass device='cpu'."
+            f"The hybrid-ep in {Path(__file__).parent} has no CUDA extension ({error}). Put the "
+            "CUDA toolkit's nvcc on PATH or set CUDA_HOME, then run `pip install .` in the source "
+            "folder, with -e if you run Python there. For the CPU back end, pass device='cpu'."
         ) from error
     if torch.cuda.is_current_stream_capturing():
         raise HybridEPError("Build the buffer before capturing a CUDA graph, not during.")

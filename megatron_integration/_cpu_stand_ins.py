@@ -19,6 +19,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import _transformer_engine
+
 _CPU = torch.device("cpu")
 _FACTORIES = (
     "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "ones", "ones_like",
@@ -37,6 +39,7 @@ _ZEROS = (
 def apply() -> None:
     # Megatron compiles its small fusions, which on the CPU takes minutes and gains nothing.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    _transformer_engine.hide_if_unusable()
     # While it is imported, Megatron must still see that there is no GPU.
     for module in ("megatron.core.models.gpt", "megatron.training"):
         with contextlib.suppress(ImportError):

@@ -15,6 +15,8 @@ from typing import Any
 
 from hybrid_ep import HybridEPError
 
+from . import _transformer_engine
+
 _NAME = "hybrid_ep"
 _MOE = "megatron.core.transformer.moe"
 
@@ -25,6 +27,7 @@ def install() -> None:
     Call it before the config is made; calling it again changes nothing. From then on `flex` with
     backend `hybridep` runs on hybrid-ep too, and every other dispatcher behaves as before.
     """
+    _transformer_engine.hide_if_unusable()
     # Everything is looked up before anything is changed, so a failure leaves Megatron as it was.
     config_type = _require("megatron.core.transformer", "TransformerConfig").TransformerConfig
     for field in ("__post_init__", "moe_token_dispatcher_type", "moe_flex_dispatcher_backend"):

@@ -73,3 +73,10 @@ def test_the_demo_refuses_useless_data(tmp_path, content, message):
 def test_the_launcher_names_a_missing_script():
     result = run_python("-m", "megatron_integration", "nowhere.py", "--lr", "1", check=False)
     assert result.returncode == 2 and "there is no script nowhere.py" in result.stderr
+
+
+def test_install_beside_a_transformer_engine_that_cannot_be_imported(tmp_path):
+    (tmp_path / "transformer_engine.py").write_text("raise RuntimeError('an empty meta package')")
+    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import megatron_integration as m"
+    result = run_python("-c", f"{program}; m.install()")
+    assert "Treating Transformer Engine as absent: an empty meta package" in result.stderr
