@@ -188,7 +188,7 @@ __device__ void write_summary(const PublishParams& p, const int* totals, const i
   }
 }
 
-// The lanes of `among` whose key, one of `keys`, equals this lane's. Faster than `match.any`.
+// The lanes of `among` whose key, one of `keys`, equals this lane's.
 __device__ uint32_t lanes_with_same(int key, int keys, uint32_t among) {
   for (int bit = 1; bit < keys; bit *= 2) {
     const uint32_t set = __ballot_sync(kAllLanes, key & bit);

@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kMaxWarps = 16;
 constexpr int kWords = 7;
-// A fourth would leave the L1 cache no room for the loads of saved rows.
 constexpr int kStages = 3;
 constexpr int kWarpSharedBytes = kStages * Chunk<16, kWords>::kMaxBytes;
 

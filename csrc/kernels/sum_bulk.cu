@@ -132,7 +132,6 @@ template <Type kType, int kWords>
 __device__ void add_terms(const Params& params, Ring ring, uint32_t unit, uint32_t stride,
                           int adder) {
   const int first_word = adder * kWords * 32 + lane_id();
-  const bool leader = first_word % 32 == 0;
   ring.chunks += first_word * 16;
   for (; unit < params.chunking.units(params.sum.table); unit += stride) {
     Vector<kType, 16> sums[kWords] = {};
@@ -150,8 +149,8 @@ __device__ void add_terms(const Params& params, Ring ring, uint32_t unit, uint32
       }
       // Orders these reads before the bulk load that will overwrite the stage.
       fence_shared_proxy();
-      __syncwarp();
-      if (leader) ring.empty().arrive();
+      // Each lane for itself: racecheck does not let one lane's arrival speak for its warp.
+      ring.empty().arrive();
       ring.advance();
     } while (!note.out);
     uint4* const out = reinterpret_cast<uint4*>(note.out) + first_word;
@@ -175,7 +174,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
                  params.pipelines * params.stages, static_cast<int>(threadIdx.x)};
   if (all.index < all.size) {
     all.full().init(1);
-    all.empty().init(params.adders);
+    all.empty().init(params.adders * 32);
   }
   // Orders the barriers' set-up, and the ordinary writes of earlier kernels, before bulk copies.
   fence_shared_proxy();
