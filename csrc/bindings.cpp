@@ -6,7 +6,7 @@
 #include "host/queue.h"
 #include "kernels/barrier.h"
 #include "kernels/movers.h"
-#include "kernels/plan.h"
+#include "kernels/plan_rail.h"
 
 namespace py = pybind11;
 using namespace hybrid_ep;
@@ -62,12 +62,30 @@ Guard guard(Tuple tuple) {
 Probs probs(Tuple tuple) {
   if (tuple.empty()) return {};
   Fields next(tuple);
-  return {next, next, next, next, next, next, next, next, next, next, next, next, next};
+  return {next, next, next, next, next, next, next, next, next, next, next, next, next, next, next};
 }
 
 BarrierParams barrier(Tuple tuple, uint64_t signature, uint64_t plan) {
   Fields next(tuple);
-  return {next, next, next, signature, reinterpret_cast<const uint64_t*>(plan), next, next};
+  return {next, next, next, signature, reinterpret_cast<const uint64_t*>(plan), next, next, next};
+}
+
+Routing routing(Tuple tuple) {
+  Fields next(tuple);
+  return {next, next, next, next, next, next, next};
+}
+
+Letters letters(Tuple tuple) {
+  Fields next(tuple);
+  return {next, next};
+}
+
+// A launch blocks once the device's queue is full, and the watchdog needs the GIL to free it.
+template <typename Params>
+void launch(const Queue& queue, void (*launcher)(const Params&, const Launcher&),
+            const std::common_type_t<Params>& params) {
+  const py::gil_scoped_release unlocked;
+  launcher(params, queue.launcher);
 }
 
 ScatterParams scatter(Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
@@ -88,47 +106,91 @@ void bind_memory(py::module_& module) {
       .def("unreserve", &Memory::unreserve, unlocked)
       .def("create", &Memory::create, unlocked)
       .def("attach", &Memory::attach, unlocked)
+      .def("create_on_fabric",
+           [](Memory& self, uint64_t address, size_t bytes) {
+             return py::bytes(self.create_on_fabric(address, bytes));
+           })
+      .def("attach_from_fabric", &Memory::attach_from_fabric, unlocked)
       .def("unmap", &Memory::unmap, unlocked)
-      .def("clear", &Memory::clear, unlocked);
+      .def("write", &Memory::write, unlocked)
+      .def("read", [](const Memory& self, uint64_t address, size_t bytes) {
+        return py::bytes(self.read(address, bytes));
+      });
 }
 
 void bind_barrier(py::class_<Queue>& queue) {
-  const auto step = [](auto launch) {
-    return [launch](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan) {
-      launch(barrier(setup, signature, plan), self.launcher);
+  const auto step = [](auto launcher) {
+    return [launcher](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan) {
+      launch(self, launcher, barrier(setup, signature, plan));
+    };
+  };
+  const auto with_notes = [](auto launcher) {
+    return [launcher](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan,
+                      uint64_t notes, bool opening) {
+      launch(self, launcher,
+             {barrier(setup, signature, plan), reinterpret_cast<RailNote*>(notes), opening});
     };
   };
   queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("done", step(done));
-  queue.def("leave", step(leave));
+  queue.def("leave", step(leave)).def("rest", step(rest));
+  queue.def("sign", with_notes(sign)).def("compare", with_notes(compare));
+}
+
+void bind_rail_planning(py::module_& module, py::class_<Queue>& queue) {
+  module.def("letter_bytes", letter_bytes);
+  queue
+      .def(
+          "split_routes",
+          [](const Queue& self, const PlanContext& context, Tuple source, Tuple out, Tuple fields) {
+            Fields next(fields);
+            launch(self, split_routes, {context, routing(source), letters(out), next, next, next});
+          })
+      .def("join_routes",
+           [](const Queue& self, const PlanContext& context, Tuple sent, Tuple received,
+              Tuple fields) {
+             Fields next(fields);
+             launch(self, join_routes,
+                    {context, letters(sent), letters(received), next, next, next});
+           })
+      .def("mark_rounds",
+           [](const Queue& self, const PlanContext& context, Tuple received, int width) {
+             launch(self, mark_rounds, {context, letters(received), width});
+           });
 }
 
 void bind_planning(py::module_& module, py::class_<Queue>& queue) {
-  module.def("planning_bytes", [](int ranks, int experts, int64_t routes) {
-    return PlanRegion(0, ranks, experts, routes).end;
+  module.def("planning_bytes", [](int ranks, int experts, int64_t routes, int rounds) {
+    return PlanRegion(0, ranks, experts, routes, rounds).end;
   });
-  py::class_<PlanContext>(module, "PlanContext")
-      .def(py::init([](uint64_t windows, int rank, int ranks, int experts, int slots_per_token,
-                       int64_t offset, int64_t routes) {
-        return PlanContext{
-            reinterpret_cast<char*>(windows),          rank, ranks, experts, slots_per_token,
-            PlanRegion(offset, ranks, experts, routes)};
-      }));
+  py::class_<PlanContext>(module, "PlanContext").def(py::init([](Tuple fields, Tuple region) {
+    Fields next(fields), size(region);
+    return PlanContext{next,
+                       next,
+                       next,
+                       next,
+                       next,
+                       next,
+                       next,
+                       next,
+                       next,
+                       next,
+                       PlanRegion{size, size, size, size, size}};
+  }));
   queue
       .def("publish_routes",
-           [](const Queue& self, const PlanContext& context, Tuple fields) {
+           [](const Queue& self, const PlanContext& context, Tuple source, Tuple fields) {
              Fields next(fields);
-             publish_routes({context, next, next, next, next, next, next, next, next},
-                            self.launcher);
+             launch(self, publish_routes, {context, routing(source), next, next});
            })
       .def("count_rows",
            [](const Queue& self, const PlanContext& context, Tuple fields) {
              Fields next(fields);
-             count_rows({context, next, next, next, next, next, next, next}, self.launcher);
+             launch(self, count_rows, {context, next, next, next, next, next, next, next, next});
            })
       .def("fill_tables",
            [](const Queue& self, const PlanContext& context, Tuple fields) {
              Fields next(fields);
-             fill_tables({context, next, next, next, next, next, next, next, next}, self.launcher);
+             launch(self, fill_tables, {context, next, next, next, next, next, next, next, next});
            })
       .def(
           "await_report",
@@ -144,30 +206,29 @@ void bind_movers(py::class_<Queue>& queue) {
       .def("scatter_rows",
            [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
               Tuple padding, Tuple side, Tuple results) {
-             scatter_rows(scatter(work, local, windows, out, row_bytes, padding, side, results),
-                          self.launcher);
+             launch(self, scatter_rows,
+                    scatter(work, local, windows, out, row_bytes, padding, side, results));
            })
       .def("scatter_rows_weighted",
            [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
               Tuple padding, Tuple results, int type, Tuple scales, Tuple rows, Tuple dots) {
-             scatter_rows_weighted(
-                 {scatter(work, local, windows, out, row_bytes, padding, py::tuple(), results),
-                  static_cast<Type>(type), weights(scales), matrix(rows), weights(dots)},
-                 self.launcher);
+             launch(self, scatter_rows_weighted,
+                    {scatter(work, local, windows, out, row_bytes, padding, py::tuple(), results),
+                     static_cast<Type>(type), weights(scales), matrix(rows), weights(dots)});
            })
       .def("sum_rows",
            [](const Queue& self, Tuple work, Tuple rows, Tuple slots, Tuple local, Tuple windows,
               int row_bytes, int type, Tuple scales, Tuple side, Tuple results) {
-             sum_rows({table(work),
-                       matrix(rows),
-                       matrix(slots),
-                       {matrix(local), matrix(windows)},
-                       row_bytes,
-                       static_cast<Type>(type),
-                       weights(scales),
-                       probs(side),
-                       guard(results)},
-                      self.launcher);
+             launch(self, sum_rows,
+                    {table(work),
+                     matrix(rows),
+                     matrix(slots),
+                     {matrix(local), matrix(windows)},
+                     row_bytes,
+                     static_cast<Type>(type),
+                     weights(scales),
+                     probs(side),
+                     guard(results)});
            });
 }
 
@@ -176,7 +237,9 @@ void bind_movers(py::class_<Queue>& queue) {
 PYBIND11_MODULE(_C, module) {
   py::register_exception<CudaError>(module, "CudaError", PyExc_OSError);
   // What Python mirrors, so that a test can hold the two sides together.
-  module.attr("MAX_RANKS") = kMaxRanks;
+  module.attr("MAX_NODE_SIZE") = kMaxNodeSize;
+  module.attr("MAX_NODES") = kMaxNodes;
+  module.attr("NOTE_BYTES") = sizeof(RailNote);
   module.attr("WINDOW_STRIDE") = kWindowStride;
   module.attr("CONTROL_BYTES") = sizeof(Control);
   module.attr("FAILED_OFFSET") = offsetof(Control, failed);
@@ -186,8 +249,8 @@ PYBIND11_MODULE(_C, module) {
   bind_memory(module);
   py::class_<Queue> queue(module, "Queue");
   queue.def(py::init<int, int>())
-      .def("begin", &Queue::begin)
-      .def("end", &Queue::end)
+      .def("begin", &Queue::begin, py::call_guard<py::gil_scoped_release>())
+      .def("end", &Queue::end, py::call_guard<py::gil_scoped_release>())
       .def("idle", &Queue::idle)
       .def_readonly("was_captured", &Queue::was_captured)
       .def_property(
@@ -195,5 +258,6 @@ PYBIND11_MODULE(_C, module) {
           [](Queue& self, bool bulk) { self.launcher.bulk = bulk && self.has_bulk; });
   bind_barrier(queue);
   bind_planning(module, queue);
+  bind_rail_planning(module, queue);
   bind_movers(queue);
 }

@@ -6,8 +6,10 @@
 
 namespace hybrid_ep {
 
-constexpr int kMaxRanks = 128;
+constexpr int kMaxNodeSize = 128;
+constexpr int kMaxNodes = 128;
 
+// Unless it says otherwise, a rank in csrc/ is a position in the node.
 // Rank r's window is mapped at `windows + r * kWindowStride`, so it can grow without moving.
 constexpr int64_t kWindowStride = int64_t{1} << 36;
 
@@ -32,7 +34,7 @@ struct alignas(8) Origin {
 };
 
 // A mover's work list. Without `items`, item i is local token i with entries [i * width, +width).
-// Without `entries`, entry e is row e.
+// Without `entries`, entry e is row e. An entry of kNoTerm is skipped.
 struct Table {
   const Item* items;
   const int* entries;

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._limits import MAX_CELLS, MAX_RANKS
+from ._limits import MAX_CELLS
 from ._settings import Settings
 from ._signature import TYPE_CODES
 
@@ -46,7 +46,6 @@ def check_group(group: Any) -> None:
         raise ValueError("This rank is not in the group; only its members build the buffer.")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group or None, not {type(group).__name__}.")
-    integer("The group's size", group.size(), 1, MAX_RANKS)
 
 
 def resolve_device(device: Any) -> torch.device:

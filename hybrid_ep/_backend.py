@@ -1,15 +1,16 @@
-"""What the exchange asks of a back end: a barrier, a planner and the movers."""
+"""What the exchange asks of a back end: a barrier, and planners and movers for each hop."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ._failure import Failure
-from ._layout import Layout
+from ._layout import Banks, Layout
+from ._rounds import Round
 from ._window import Windows
 
 
@@ -24,6 +25,12 @@ class Tables:
     expert_offsets: Tensor
     split_sizes: list[int]
     num_rows: int
+    rounds: list[Round] = field(init=False)  # among several nodes only
+
+    @property
+    def banks(self) -> Banks:
+        assert self.layout.banks is not None
+        return self.layout.banks
 
 
 class Demand(NamedTuple):
@@ -40,8 +47,8 @@ T_contra = TypeVar("T_contra", bound=Tables, contravariant=True)
 
 
 class Barrier(Protocol[T_contra]):
-    """A failure is recorded, not raised. After one, every step of the back end does nothing but
-    fill the caller's results with NaN."""
+    """Peers are the ranks of the node. A failure is recorded, not raised. After one, every step of
+    the back end does nothing but fill the caller's results with NaN."""
 
     def wait_done(self, signature: int) -> None:
         """Waits until every peer has finished reading the previous operation's data."""
@@ -55,9 +62,19 @@ class Barrier(Protocol[T_contra]):
     def leave(self, signature: int) -> None:
         """Announces that this rank has broken off an operation, and will make no more."""
 
+    def sign(self, signature: int, tables: T_contra | None, notes: Tensor, opening: bool) -> None:
+        """Writes a note for each node: the operation, and whether this rank has failed. If it is
+        `opening` the operation, the watchdog starts to watch."""
+
+    def compare(self, signature: int, tables: T_contra | None, notes: Tensor) -> None:
+        """Fails unless the rail's notes have arrived, healthy and for the same operation."""
+
+    def rest(self) -> None:
+        """The watchdog stops watching."""
+
 
 class Planner(Protocol[T]):
-    def region_bytes(self, routes: int) -> int:
+    def region_bytes(self, routes: int, rounds: int) -> int:
         """The size of a window's planning region."""
 
     def publish(self, routing: Tensor, layout: Layout) -> T:
@@ -117,6 +134,67 @@ class Movers(Protocol[T_contra]):
         """Sums each token's slots and this rank's own rows into `y`, and fills `probs`."""
 
 
+class RailPlanner(Protocol[T]):
+    """Takes the place of `Planner.publish` among several nodes."""
+
+    def split(self, routing: Tensor, layout: Layout) -> tuple[Any, Tensor]:
+        """Sorts this rank's routes by node. Returns what `join` needs of that, and a *letter* for
+        each node with its routes: bytes, whose number only the layout decides."""
+
+    def join(self, departures: Any, letters: Tensor, layout: Layout) -> T:
+        """Publishes the routes of the rail's letters to the node, as if they were this rank's."""
+
+    def sizes(self, tables: T) -> list[tuple[list[int], list[int]]]:
+        """After `Planner.fill`: each round's tokens to and from each node."""
+
+
+class RailMovers(Protocol[T_contra]):
+    """As `Movers`, a round at a time, with `pitch` bytes between the rows of banks and slots. The
+    last round's step is the one that marks the results after a failure."""
+
+    def stage(
+        self, tables: T_contra, this: Round, pitch: int, x: Tensor, probs: Tensor | None
+    ) -> None:
+        """Copies each token into the banks, once for each node that it goes to."""
+
+    def pull(
+        self, tables: T_contra, this: Round, pitch: int, rows: Tensor, row_probs: Tensor | None
+    ) -> None:
+        """From the relayed banks of the node."""
+
+    def pull_weighted(
+        self,
+        tables: T_contra,
+        this: Round,
+        pitch: int,
+        weights: Tensor,
+        rows: Tensor,
+        saved_rows: Tensor | None,
+        dots: Tensor | None,
+    ) -> None: ...
+
+    def push(
+        self,
+        tables: T_contra,
+        this: Round,
+        pitch: int,
+        rows: Tensor,
+        weights: Tensor | None,
+        row_probs: Tensor | None,
+    ) -> None:
+        """Sums go to the relays' slots, and probs straight to their relayed banks."""
+
+    def sum_slots(
+        self, tables: T_contra, this: Round, pitch: int, rows: Tensor, weights: Tensor | None
+    ) -> None:
+        """The node's sum for each token, into the relayed bank."""
+
+    def sum_nodes(
+        self, tables: T_contra, this: Round, pitch: int, y: Tensor, probs: Tensor | None
+    ) -> None:
+        """Adds up the nodes' sums for each of the round's tokens, and fills its probs."""
+
+
 class Backend(Protocol[T]):
     windows: Windows
     failure: Failure
@@ -127,6 +205,13 @@ class Backend(Protocol[T]):
     def planner(self) -> Planner[T]: ...
     @property
     def movers(self) -> Movers[T]: ...
+    @property
+    def rail_planner(self) -> RailPlanner[T]: ...
+    @property
+    def rail_movers(self) -> RailMovers[T]: ...
+
+    def view_window(self) -> Tensor:
+        """This rank's window as it is now, in bytes."""
 
     def begin(self, tables: T | None) -> None:
         """Starts an operation, after the one before. `tables` is None for making a plan."""
@@ -139,6 +224,3 @@ class Backend(Protocol[T]):
 
     def drain(self) -> None:
         """Waits for every operation so far."""
-
-    def abandon(self) -> None:
-        """The process is exiting: stop waiting for peers."""

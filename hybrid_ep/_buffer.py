@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,11 @@ from ._cpu import CpuBackend
 from ._errors import HybridEPError, PeerTimeout
 from ._exchange import Exchange
 from ._limits import MAX_EXPERTS, MAX_PAD_MULTIPLE, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
+from ._nodes import find_nodes
 from ._plan import Plan
 from ._rendezvous import Rendezvous
 from ._settings import Settings, agree
+from ._window import Windows
 
 
 class Buffer:
@@ -30,8 +34,9 @@ class Buffer:
         max_tokens: The most tokens on a rank. A plan that needs more grows the buffer.
         dtype: bfloat16, float16 or float32; on the CPU also float64.
         device: By default the current CUDA device if there is one, else the CPU.
-        num_sms: The most SMs that the buffer's kernels hold at once. By default, all.
-        ranks_per_node: Ranks that share memory. The whole group must, in this release.
+        num_sms: The most SMs that the buffer's kernels hold at once. By default all, or
+            among several nodes half, which leaves room for NCCL's.
+        ranks_per_node: The most adjacent ranks that share memory. By default, all that can.
         timeout: Seconds to wait for a peer.
     """
 
@@ -111,28 +116,22 @@ def _connect(group: dist.ProcessGroup | None, settings: Settings) -> Exchange:
     rendezvous = Rendezvous(group, settings.timeout)
     try:
         settings = agree(settings, rendezvous)
-        exchange = Exchange(settings, rendezvous, _start(backend_type, settings, rendezvous))
+        memory = rendezvous.build(lambda: backend_type.open_memory(settings.device))
+        nodes = find_nodes(memory, rendezvous, settings.ranks_per_node)
+        settings = replace(settings, nodes=settings.ranks // nodes.size)
+        backend = rendezvous.build(
+            lambda: backend_type(settings, Windows(memory, nodes.size, fabric=nodes.fabric)),
+            undo=lambda backend: backend.windows.release(),
+        )
+        exchange = Exchange(settings, rendezvous, backend)
     except (ValueError, HybridEPError) as error:
         if not isinstance(error, PeerTimeout):
             rendezvous.linger()
         raise
     rendezvous.linger()
+    if nodes.remark and settings.rank == 0:
+        warnings.warn(f"hybrid-ep will be slow. {nodes.remark}", RuntimeWarning, stacklevel=3)
     return exchange
-
-
-def _start(backend_type: Any, settings: Settings, rendezvous: Rendezvous) -> Any:
-    """Collective. Raises on every rank or on none."""
-    try:
-        backend = backend_type(settings)
-    except (OSError, RuntimeError) as error:
-        rendezvous.settle(f"could not start: {error}", "Buffer()")
-        raise
-    try:
-        rendezvous.settle(None, "Buffer()")
-    except BaseException:
-        backend.windows.release()
-        raise
-    return backend
 
 
 def find_backend(device: torch.device) -> Any:

@@ -1,7 +1,4 @@
-"""The protocol, written once for both back ends.
-
-Every operation is: wait until the window is free, write, *ready*, read, *done*.
-"""
+"""A buffer's operations, one at a time: their results, their errors, and growing to fit."""
 
 from __future__ import annotations
 
@@ -16,9 +13,12 @@ from ._backend import Backend, Demand, Tables
 from ._errors import HybridEPError, PeerTimeout, RoutingError
 from ._layout import Layout, lay_out
 from ._lifetime import Lifetime
+from ._network import Rail
+from ._one_hop import OneHop
 from ._rendezvous import Rendezvous
 from ._settings import Settings
 from ._signature import Operation, describe, sign, sign_plan
+from ._two_hops import TwoHops
 
 
 class Exchange:
@@ -29,67 +29,64 @@ class Exchange:
         self.settings = settings
         self.backend = backend
         self._rendezvous = rendezvous
-        self._has_peers = settings.ranks > 1
         self._lock = threading.RLock()
         self._final_error: HybridEPError | None = None
         self._unfinished = 0  # the signature of an operation that peers may be waiting on
         self._lifetime = Lifetime(self, backend)
         try:
             self.layout = self._allocate(settings.max_tokens, settings.top_k, "Buffer()")
+            self._protocol: OneHop | TwoHops = OneHop(settings, backend)
+            if settings.nodes > 1:
+                self._lifetime.rail = rail = Rail(settings, rendezvous, backend.failure)
+                self._protocol = TwoHops(settings, backend, rail)
         except BaseException:
             self._lifetime.end()
             raise
 
     def plan(self, routing: Tensor, pad_multiple: int) -> Tables:
-        planner = self.backend.planner
+        planner, protocol = self.backend.planner, self._protocol
         with _Turn(self, None):
             while True:
-                self._wait_done(sign_plan(self.layout.max_tokens, self.layout.top_k))
-                tables: Tables = planner.publish(routing, self.layout)
-                self._ready(None)
+                layout = self.layout
+                self._unfinished = sign_plan(layout.max_tokens, layout.top_k)
+                tables = protocol.publish(self._unfinished, routing, layout)
                 planner.count(tables, pad_multiple)
                 demand = planner.demand(tables)
                 self.raise_if_unusable()
-                if demand.bad_rank < 0 and self.layout.holds(demand.tokens, demand.top_k):
-                    planner.fill(tables)
-                    self._done()
+                fits = demand.bad_rank < 0 and layout.holds(demand.tokens, demand.top_k)
+                if fits:
+                    protocol.complete(tables, demand)
+                protocol.done()
+                self._unfinished = 0
+                if fits:
                     return tables
-                self._done()
                 self._raise_if_misrouted(demand)
                 self._grow(demand)
 
     def dispatch(
         self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        movers = self.backend.movers
         with _Turn(self, tables):
             rows = x.new_empty((tables.num_rows, x.shape[1]))
             row_probs = None if probs is None else probs.new_empty(tables.num_rows)
             x, probs = _dense_rows(x), _dense(probs)
-            if self._has_peers:
-                self._wait_done(sign(operation, x, probs))
-                movers.stage(tables, x, probs)
-                self._ready(tables)
-            movers.pull(tables, x, probs, rows, row_probs)
-            self._done()
+            self._unfinished = signature = sign(operation, x, probs)
+            self._protocol.dispatch(signature, tables, x, probs, rows, row_probs)
+            self._unfinished = 0
         return rows, row_probs
 
     def dispatch_weighted(
         self, tables: Tables, x: Tensor, weights: Tensor, saved_rows: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
-        movers = self.backend.movers
         with _Turn(self, tables):
             rows = x.new_empty((tables.num_rows, x.shape[1]))
             dots = None if saved_rows is None else weights.new_empty(tables.num_rows)
             saved_rows = None if saved_rows is None else _dense_rows(saved_rows)
             x, weights = _dense_rows(x), weights.contiguous()
-            if self._has_peers:
-                self._wait_done(sign(Operation.COMBINE_BACKWARD, x, None))
-                movers.stage(tables, x, None)
-                self._ready(tables)
-            movers.pull_weighted(tables, x, weights, rows, saved_rows, dots)
-            self._done()
+            self._unfinished = signature = sign(Operation.COMBINE_BACKWARD, x, None)
+            self._protocol.dispatch_weighted(signature, tables, x, weights, rows, saved_rows, dots)
+            self._unfinished = 0
         return rows, dots
 
     def combine(
@@ -100,17 +97,13 @@ class Exchange:
         weights: Tensor | None,
         row_probs: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        movers = self.backend.movers
         with _Turn(self, tables):
             y = rows.new_empty((tables.routing_shape[0], rows.shape[1]))
             probs = None if row_probs is None else row_probs.new_empty(tables.routing_shape)
             rows, weights, row_probs = _dense_rows(rows), _dense(weights), _dense(row_probs)
-            if self._has_peers:
-                self._wait_done(sign(operation, rows, row_probs))
-                movers.push(tables, rows, weights, row_probs)
-                self._ready(tables)
-            movers.sum_slots(tables, rows, weights, row_probs, y, probs)
-            self._done()
+            self._unfinished = signature = sign(operation, rows, row_probs)
+            self._protocol.combine(signature, tables, rows, weights, row_probs, y, probs)
+            self._unfinished = 0
         return y, probs
 
     def check(self) -> None:
@@ -128,31 +121,17 @@ class Exchange:
         if self._final_error is not None:
             raise copy.copy(self._final_error)
         if self.backend.failure.kind:
-            raise self.backend.failure.error(self.settings.rank, self.settings.timeout)
-
-    def _wait_done(self, signature: int) -> None:
-        if self._has_peers:
-            self._unfinished = signature
-            self.backend.barrier.wait_done(signature)
-
-    def _ready(self, tables: Tables | None) -> None:
-        if self._has_peers:
-            self.backend.barrier.ready(self._unfinished, tables)
-
-    def _done(self) -> None:
-        if self._has_peers:
-            self.backend.barrier.done()
-            self._unfinished = 0
+            raise self._protocol.error()
 
     def _break_off(self, cause: object) -> None:
         """An exception has ended an operation half way, and this rank is out of step for good."""
         signature, self._unfinished = self._unfinished, 0
-        if not self.backend.failure.kind:
+        if self.settings.ranks > 1 and not self.backend.failure.kind:
             self._final_error = HybridEPError(
                 f"{describe(signature)} was interrupted by {cause!r}, which left rank "
                 f"{self.settings.rank} out of step with its peers. Build a new buffer."
             )
-            self.backend.barrier.leave(signature)
+            self._protocol.leave(signature)
 
     def _raise_if_misrouted(self, demand: Demand) -> None:
         if demand.bad_rank >= 0:

@@ -6,14 +6,15 @@ import ctypes
 from collections.abc import Iterable
 
 from ._errors import HybridEPError, PeerTimeout, RankMismatch, name_ranks
-from ._limits import MAX_RANKS
+from ._limits import MAX_NODE_SIZE
+from ._settings import Settings
 from ._signature import describe
 
-HEALTHY, TIMEOUT, MISMATCH, ABANDONED = range(4)
+HEALTHY, TIMEOUT, MISMATCH, RAIL_MISMATCH, ABANDONED = range(5)
 
 
 class RankSet(ctypes.Structure):
-    _fields_ = (("words", ctypes.c_uint32 * (MAX_RANKS // 32)),)
+    _fields_ = (("words", ctypes.c_uint32 * (MAX_NODE_SIZE // 32)),)
 
     @classmethod
     def of(cls, ranks: Iterable[int]) -> RankSet:
@@ -23,7 +24,7 @@ class RankSet(ctypes.Structure):
         return result
 
     def ranks(self) -> list[int]:
-        return [rank for rank in range(MAX_RANKS) if self.words[rank // 32] >> rank % 32 & 1]
+        return [rank for rank in range(MAX_NODE_SIZE) if self.words[rank // 32] >> rank % 32 & 1]
 
 
 class Failure(ctypes.Structure):
@@ -38,10 +39,13 @@ class Failure(ctypes.Structure):
         ("peer_plan", ctypes.c_uint64),
         ("missing", RankSet),
         ("abandon", ctypes.c_uint64),
+        ("operations", ctypes.c_uint64),
+        ("pulse", ctypes.c_uint64),
     )
 
-    def error(self, rank: int, timeout: float) -> HybridEPError:
-        operation = describe(self.signature)
+    def error(self, settings: Settings) -> HybridEPError:
+        """For a group of one node. Among several, a node's view is too narrow to lay blame."""
+        rank, timeout, operation = settings.rank, settings.timeout, describe(self.signature)
         if self.kind == TIMEOUT:
             missing = self.missing.ranks()
             if missing == [self.peer]:
@@ -60,16 +64,26 @@ class Failure(ctypes.Structure):
                 "skipped call, or raise `timeout` if it is only slow.",
                 missing,
             )
+        return self.mismatch(settings) or HybridEPError(
+            f"{operation}: rank {rank} left the group in the middle of it."
+        )
+
+    def mismatch(self, settings: Settings) -> RankMismatch | None:
         if self.kind == MISMATCH:
-            if self.signature != self.peer_signature:
-                return RankMismatch(
-                    f"rank {rank} called {operation}, but rank {self.peer} called "
-                    f"{describe(self.peer_signature)}. Every rank must make the same calls in "
-                    "the same order, and agree on which inputs need gradients."
-                )
+            peer = settings.node * settings.node_size + self.peer
+        elif self.kind == RAIL_MISMATCH:
+            peer = self.peer * settings.node_size + settings.position
+        else:
+            return None
+        rank, operation = settings.rank, describe(self.signature)
+        if self.signature != self.peer_signature:
             return RankMismatch(
-                f"{operation}: rank {rank} used the plan made in the buffer's operation "
-                f"{self.plan}, but rank {self.peer} the one made in operation {self.peer_plan}. "
-                "Every rank must use its plans in the same order."
+                f"rank {rank} called {operation}, but rank {peer} called "
+                f"{describe(self.peer_signature)}. Every rank must make the same calls in the "
+                "same order, and agree on which inputs need gradients."
             )
-        return HybridEPError(f"{operation}: rank {rank} left the group in the middle of it.")
+        return RankMismatch(
+            f"{operation}: rank {rank} used the plan made in the buffer's step {self.plan}, but "
+            f"rank {peer} the one made in step {self.peer_plan}. Every rank must use its plans in "
+            "the same order."
+        )

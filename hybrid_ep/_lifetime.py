@@ -10,6 +10,7 @@ import weakref
 from typing import Any
 
 from ._backend import Backend
+from ._network import Rail
 
 # What is queued may be data that a slightly slower peer needs.
 _GRACE_SECONDS = 1.0
@@ -21,19 +22,28 @@ class Lifetime:
     waiting for a peer, and only `end` waits that long."""
 
     def __init__(self, owner: object, backend: Backend[Any]) -> None:
+        self.rail: Rail | None = None
         self._backend: Backend[Any] | None = backend
+        # A daemon thread that is inside the driver when the interpreter stops aborts the process.
+        self._releasing = threading.RLock()
         # A forked child has the Python objects, but neither the mappings nor a CUDA context.
         self._pid = os.getpid()
         weakref.finalize(owner, self._dropped).atexit = False
         atexit.register(self._exiting)
 
     def end(self) -> None:
-        """If it is interrupted, nothing has been freed, and it may be called again."""
-        if backend := self._live_backend():
-            backend.drain()
+        """If its wait is interrupted, nothing has been freed, and it may be called again."""
+        if not (backend := self._live_backend()):
+            return
+        backend.drain()
+        with self._releasing:
+            if self._backend is None:
+                return
             self._backend = None
-            atexit.unregister(self._exiting)
             backend.windows.release()
+            if self.rail:
+                self.rail.close()
+            atexit.unregister(self._exiting)
 
     def _dropped(self) -> None:
         if not (backend := self._live_backend()):
@@ -47,12 +57,21 @@ class Lifetime:
     def _exiting(self) -> None:
         """The driver frees everything. But a library that synchronises the device as it shuts
         down would wait for our barrier, so that has to stop."""
+        if os.getpid() != self._pid:
+            return
+        with self._releasing:
+            backend, self._backend = self._backend, None
+        if backend is None:
+            return
         # After a CUDA fault there is nothing left to stop.
         with contextlib.suppress(OSError):
-            if backend := self._live_backend():
-                backend.wait_idle(_GRACE_SECONDS)
-                backend.abandon()
+            if not backend.wait_idle(_GRACE_SECONDS):
+                if self.rail:
+                    self.rail.leave()
+                backend.failure.abandon = 1
                 backend.wait_idle(_LEAVING_SECONDS)
+        if self.rail:
+            self.rail.close()
 
     def _live_backend(self) -> Backend[Any] | None:
         return self._backend if os.getpid() == self._pid else None

@@ -10,7 +10,8 @@ import contextlib
 import json
 import time
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -18,13 +19,15 @@ from ._errors import HybridEPError, PeerTimeout, name_ranks
 
 _LINGER_SECONDS = 2.0
 
+T = TypeVar("T")
+
 
 class Rendezvous:
     def __init__(self, group: dist.ProcessGroup | None, timeout: float) -> None:
         self.rank = 0 if group is None else group.rank()
         self.ranks = 1 if group is None else group.size()
         self.timeout = timeout
-        self._store = None if group is None or self.ranks == 1 else _own_store(group)
+        self.store = None if group is None or self.ranks == 1 else _own_store(group)
         self._round = 0
 
     def gather(self, value: Any, during: str) -> list[Any]:
@@ -32,13 +35,26 @@ class Rendezvous:
         self._round += 1
         return self._meet(str(self._round), value, during, self.timeout)
 
-    def settle(self, problem: str | None, during: str, value: Any = None) -> list[Any]:
-        """A `gather` that ends a step: if the step failed on any rank, it raises on all."""
-        group = self.gather([problem, value], during)
-        for rank, (theirs, _) in enumerate(group):
+    def settle(self, problem: str | None, during: str) -> None:
+        """Ends a step: if it failed on any rank, it raises on all."""
+        for theirs in self.gather(problem, during):
             if theirs:
-                raise HybridEPError(f"{during}: rank {rank} {theirs}")
-        return [theirs for _, theirs in group]
+                raise HybridEPError(f"{during}: {theirs}")
+
+    def build(self, make: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+        """Collective. What `make` returns on every rank, or an error on every rank."""
+        try:
+            result = make()
+        except (OSError, RuntimeError) as error:
+            self.settle(f"rank {self.rank} could not start: {error}", "Buffer()")
+            raise
+        try:
+            self.settle(None, "Buffer()")
+        except BaseException:
+            if undo:
+                undo(result)
+            raise
+        return result
 
     def linger(self) -> None:
         """Collective, briefly. Keeps the store's host alive until all have read the last round."""
@@ -46,14 +62,14 @@ class Rendezvous:
             self._meet("built", None, "Buffer()", min(self.timeout, _LINGER_SECONDS))
 
     def _meet(self, name: str, value: Any, during: str, timeout: float) -> list[Any]:
-        if self._store is None:
+        if self.store is None:
             return [value]
         keys = [f"{name}/{rank}" for rank in range(self.ranks)]
         deadline, pause = time.monotonic() + timeout, 1e-4
         try:
-            self._store.set(keys[self.rank], json.dumps(value))
+            self.store.set(keys[self.rank], json.dumps(value))
             # Polling, because the store's own wait is deaf to Ctrl-C and blocks its other users.
-            while not self._store.check(keys):
+            while not self.store.check(keys):
                 if time.monotonic() > deadline and (missing := self._missing(keys)):
                     raise PeerTimeout(
                         f"{during}: rank {self.rank} waited {timeout:g} s for "
@@ -62,7 +78,7 @@ class Rendezvous:
                     )
                 time.sleep(pause)
                 pause = min(pause * 1.5, 0.02)
-            return [json.loads(self._store.get(key)) for key in keys]
+            return [json.loads(theirs) for theirs in self.store.multi_get(keys)]
         except dist.DistError as error:
             raise PeerTimeout(
                 f"{during}: rank {self.rank} lost the group's store, whose host has probably "
@@ -70,8 +86,8 @@ class Rendezvous:
             ) from error
 
     def _missing(self, keys: list[str]) -> list[int]:
-        assert self._store is not None
-        return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+        assert self.store is not None
+        return [rank for rank, key in enumerate(keys) if not self.store.check([key])]
 
 
 def _own_store(group: dist.ProcessGroup) -> dist.Store:

@@ -23,6 +23,20 @@ class Settings:
     num_sms: int | None = None
     ranks_per_node: int | None = None
     timeout: float = 600.0
+    nodes: int = 1  # each is a run of `node_size` adjacent ranks
+
+    @property
+    def node_size(self) -> int:
+        return self.ranks // self.nodes
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.node_size
+
+    @property
+    def position(self) -> int:
+        """In its node. The ranks with one position are a rail."""
+        return self.rank % self.node_size
 
     @property
     def local_experts(self) -> int:
@@ -55,10 +69,5 @@ def agree(settings: Settings, rendezvous: Rendezvous) -> Settings:
         raise ValueError(
             f"num_experts ({settings.num_experts}) must be a multiple of the group's size "
             f"({settings.ranks})."
-        )
-    if settings.ranks_per_node is not None and settings.ranks_per_node < settings.ranks:
-        raise ValueError(
-            f"ranks_per_node={settings.ranks_per_node} would split {settings.ranks} ranks into "
-            "several nodes, and this release supports one."
         )
     return replace(settings, **{name: max(theirs[name] for theirs in group) for name in largest})

@@ -39,8 +39,10 @@ def of_rank(values, rank):
 class Group:
     """Every rank's inputs. Each rank makes them all, from the seed."""
 
-    def __init__(self, case, size):
+    def __init__(self, case, size, nodes=1):
         self.case = case
+        # A rank's partial sum is rounded, and the total; among several nodes, a node's too.
+        self._roundings = 2 if nodes == 1 else 3
         self._generator = torch.Generator().manual_seed(case.seed)
         self.num_experts = case.local_experts * size
         self.routings = [self._routing(rank) for rank in range(size)]
@@ -75,7 +77,8 @@ class Group:
     def assert_combined(self, rank, y, rows):
         magnitude = self.reference.combine(rank, [theirs.abs() for theirs in rows])
         terms = max(routing.shape[1] for routing in self.routings)
-        assert_rounded(y, self.reference.combine(rank, rows), self.case.dtype, magnitude, terms)
+        right = self.reference.combine(rank, rows)
+        assert_rounded(y, right, self.case.dtype, magnitude, terms, roundings=self._roundings)
 
     def _random(self, shape, dtype):
         return torch.randn(shape, generator=self._generator, dtype=torch.float64).to(dtype)
@@ -110,12 +113,12 @@ def assert_same(found, right, dtype):
     assert torch.equal(found.detach().cpu().double(), right)
 
 
-def assert_rounded(found, right, dtype, magnitude, terms, computed_in=None):
-    """Two roundings to `dtype`, after sums in fp32, of terms whose sizes add up to `magnitude`."""
+def assert_rounded(found, right, dtype, magnitude, terms, computed_in=None, roundings=2):
+    """Roundings to `dtype`, after sums in fp32, of terms whose sizes add up to `magnitude`."""
     assert (found.dtype, found.shape) == (dtype, right.shape)
     wide = torch.float64 if (computed_in or dtype) == torch.float64 else torch.float32
     info = torch.finfo(dtype)
-    bound = (info.eps + (terms + 1) * torch.finfo(wide).eps) * magnitude
+    bound = (roundings * info.eps / 2 + (terms + 1) * torch.finfo(wide).eps) * magnitude
     bound += (magnitude > 0) * (terms + 1) * info.smallest_normal * info.eps
     error = (found.detach().cpu().double() - right).abs()
     assert (error <= bound).all(), f"{(~(error <= bound)).sum()} wrong, by up to {error.max()}"
@@ -173,7 +176,7 @@ def check_combine(me, group, plan):
 def check_case(me, case, buffer=None):
     """Counts, dispatch, combine and every gradient, with NaN in all the padding that goes in."""
     buffer = buffer or case.buffer(me)
-    group = Group(case, me.size)
+    group = Group(case, me.size, me.nodes)
     plan = group.plan(me, buffer)
     check_counts(me, plan, group.reference)
     check_dispatch(me, group, plan)

@@ -1,9 +1,10 @@
-"""Runs each test that takes `me` on real processes, once for each back end and group size.
+"""Runs each test that takes `me` on real processes, once for each back end and group.
 
-    @pytest.mark.ranks(2, 4)
+    @pytest.mark.ranks(2, 4, "2x2")
     def test_something(me): ...
 
-`backends=` on the marker narrows the back ends.
+A number is one node of so many ranks, and "3x2" is three nodes of two. `NODES` are the groups of
+several nodes that every test of results runs on. `backends=` on the marker narrows the back ends.
 """
 
 import importlib.util
@@ -17,6 +18,7 @@ from .ranks import Ranks
 
 BACKENDS = ("cpu", "cuda-bulk", "cuda-plain")
 WORLD_SIZE = 8
+NODES = ("2x2", "2x4", "4x2", "3x2", "4x1")
 
 # Makes `is_available` ask NVML, which leaves this process free to fork CUDA workers.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -40,7 +42,7 @@ def pytest_generate_tests(metafunc):
         return pytest.param(value, id=label, marks=[] if name == "cpu" else pytest.mark.gpu)
 
     if "me" in metafunc.fixturenames:
-        cases = [case((n, size), n, f"{n}-{size}") for n in names for size in marker.args]
+        cases = [case((n, shape), n, f"{n}-{shape}") for n in names for shape in marker.args]
         metafunc.parametrize("me", cases)
     elif "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", [case(name, name, name) for name in names])
@@ -59,8 +61,8 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     body = pyfuncitem.function
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(body).parameters}
-    backend, size = arguments.pop("me")
-    pyfuncitem._request.getfixturevalue("run")(size, backend, body, **arguments)
+    backend, shape = arguments.pop("me")
+    pyfuncitem._request.getfixturevalue("run")(shape, backend, body, **arguments)
     return True
 
 
@@ -68,8 +70,8 @@ def runner(size, prepare=None, nccl=False):
     """For a `run` fixture: workers for each kind of device, started when first needed."""
     pools = {kind: Ranks(size, kind, prepare, nccl) for kind in ("cpu", "cuda")}
 
-    def run(size, backend, body, **arguments):
-        return pools[backend.split("-")[0]].run(size, backend, body, **arguments)
+    def run(shape, backend, body, **arguments):
+        return pools[backend.split("-")[0]].run(shape, backend, body, **arguments)
 
     yield run
     for pool in pools.values():
@@ -78,5 +80,5 @@ def runner(size, prepare=None, nccl=False):
 
 @pytest.fixture(scope="session")
 def run():
-    """`run(size, backend, body, **arguments)` gives each rank's result."""
+    """`run(shape, backend, body, **arguments)` gives each rank's result."""
     yield from runner(WORLD_SIZE)

@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
+from hybrid_ep import _layout
+from hybrid_ep._layout import count_rounds
 
 CASE_SECONDS = 240
 GRACE_SECONDS = 5  # for the other ranks, once one has failed
@@ -32,14 +34,29 @@ class Rank:
     backend: str  # "cpu", "cuda-bulk" or "cuda-plain"
     device: torch.device
     cleanup: contextlib.ExitStack
+    nodes: int = 1
 
     def buffer(self, *, alone=False, **settings):
         """A buffer on this rank's back end, closed after the test."""
         defaults = {"hidden_size": 64, "num_experts": 2 * self.size, "top_k": 2, "max_tokens": 32}
         defaults |= {"device": self.device, "timeout": 60}
+        if self.nodes > 1:
+            defaults["ranks_per_node"] = self.size // self.nodes
         buffer = hybrid_ep.Buffer(None if alone else self.group, **defaults | settings)
         self.choose_mover(buffer._exchange.backend)
         return self.cleanup.enter_context(buffer)
+
+    def patch(self, *arguments):
+        """Sets an attribute until the end of the test."""
+        self.cleanup.enter_context(pytest.MonkeyPatch.context()).setattr(*arguments)
+
+    def use_rounds(self, rounds):
+        """At least so many between nodes. Left alone, a test's few tokens would need only one."""
+        self.patch(_layout, "count_rounds", lambda *sizes: max(rounds, count_rounds(*sizes)))
+
+    def movers(self, buffer):
+        backend = buffer._exchange.backend
+        return backend.rail_movers if self.nodes > 1 else backend.movers
 
     def choose_mover(self, backend):
         if self.backend != "cpu":
@@ -81,13 +98,15 @@ class Ranks:
         self._arguments = (size, device_type, prepare, nccl)
         self._workers = []
 
-    def run(self, size, backend, body, **arguments):
-        """Runs `body(me, **arguments)` on the first `size` ranks, and returns their results."""
+    def run(self, shape, backend, body, **arguments):
+        """Runs `body(me, **arguments)` on the first ranks, and returns their results."""
+        nodes, node_size = map(int, shape.split("x")) if isinstance(shape, str) else (1, shape)
+        size = nodes * node_size
         if not self._workers:
             self._start()
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
         for pipe in pending:
-            pipe.send((size, backend, body.__module__, body.__name__, arguments))
+            pipe.send((size, nodes, backend, body.__module__, body.__name__, arguments))
         outcomes, deadline = {}, time.monotonic() + CASE_SECONDS
         while pending and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(pending, left):
@@ -146,10 +165,11 @@ def _serve(rank, pipe, folder, world_size, device_type, prepare, nccl):
         prepare(device)
     gc.freeze()
     while True:
-        size, backend, module, name, arguments = pipe.recv()
+        size, nodes, backend, module, name, arguments = pipe.recv()
         try:
             with contextlib.ExitStack() as cleanup:
-                me = Rank(rank, size, groups[size], backend, device, cleanup)
+                me = Rank(rank, size, groups[size], backend, device, cleanup, nodes)
+                me.use_rounds(3)  # so that a bank is used again
                 try:
                     result = getattr(importlib.import_module(module), name)(me, **arguments)
                 except (Exception, pytest.fail.Exception):

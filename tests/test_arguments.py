@@ -51,8 +51,6 @@ def test_wrong_settings(wrong, error, match):
 def test_settings_that_do_not_suit_the_group(me):
     with pytest.raises(ValueError, match="multiple of the group's size"):
         me.buffer(num_experts=5)
-    with pytest.raises(ValueError, match="several nodes"):
-        me.buffer(ranks_per_node=1)
     with pytest.raises(ValueError, match=r"window of .* past the limit"):
         me.buffer(hidden_size=2**20, max_tokens=2**16)
 

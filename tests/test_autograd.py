@@ -57,7 +57,7 @@ def test_against_finite_differences(me):
     "needs", [(True, False, False), (False, True, False), (False, False, True)]
 )
 def test_each_gradient_alone(me, needs):
-    group = Group(Case(dtype=torch.float32), me.size)
+    group = Group(Case(dtype=torch.float32), me.size, me.nodes)
     buffer, routing = group.case.buffer(me), group.routings[me.rank].to(me.device)
     everything, some = leaves(me, group), leaves(me, group, needs)
     for inputs in (everything, some):
@@ -105,7 +105,7 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("routing", ["uniform", "expert 0"])
 def test_checkpointing(me, kind, routing):
-    group = Group(Case(tokens=(24, 0, 9), dtype=torch.float32, routing=routing), me.size)
+    group = Group(Case(tokens=(24, 0, 9), dtype=torch.float32, routing=routing), me.size, me.nodes)
     buffer = group.case.buffer(me, max_tokens=2)  # it grows in the forward pass only
     call = partial(layer, buffer, group.routings[me.rank].to(me.device))
 
@@ -138,7 +138,7 @@ def test_dispatch_modes_see_nothing(me):
         def __torch_dispatch__(self, operation, *_, **__):
             raise AssertionError(f"saw {operation}")
 
-    group, buffer = Group(Case(), me.size), me.buffer()
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
     routing, x = group.routings[me.rank].to(me.device), group.xs[me.rank].to(me.device)
     with Refuse():
         plan = buffer.plan(routing)
@@ -149,7 +149,7 @@ def test_dispatch_modes_see_nothing(me):
 
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 def test_a_buffer_and_plan_from_inference_mode_can_train(me):
-    group = Group(Case(dtype=torch.float32), me.size)
+    group = Group(Case(dtype=torch.float32), me.size, me.nodes)
     x, probs, _ = leaves(me, group)
     with torch.inference_mode():
         plan = group.plan(me, group.case.buffer(me))

@@ -21,9 +21,11 @@ def test_python_mirrors_the_extension():
     extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
     from hybrid_ep._cuda.planner import _Report
 
-    assert extension.MAX_RANKS == _limits.MAX_RANKS
+    assert extension.MAX_NODE_SIZE == _limits.MAX_NODE_SIZE
+    assert extension.MAX_NODES == _limits.MAX_NODES
+    assert extension.NOTE_BYTES == _layout.NOTE_BYTES
     assert extension.WINDOW_STRIDE == _limits.WINDOW_STRIDE
-    assert extension.CONTROL_BYTES <= _layout.CONTROL_BYTES
+    assert extension.CONTROL_BYTES <= _layout.NOTES_OFFSET
     assert ctypes.sizeof(_failure.Failure) == extension.FAILURE_BYTES
     assert 8 * len(_Report._fields) == extension.REPORT_BYTES
 
@@ -69,7 +71,7 @@ def test_a_window_past_32_bits(me):
 def test_two_streams_share_a_buffer(me):
     buffer = me.buffer()
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    groups = [Group(Case(seed=seed), me.size) for seed in range(2)]
+    groups = [Group(Case(seed=seed), me.size, me.nodes) for seed in range(2)]
     xs = [group.xs[me.rank].to(me.device) for group in groups]
     plans = [group.plan(me, buffer) for group in groups]
     torch.cuda.synchronize()
@@ -98,7 +100,7 @@ def test_nccl_on_a_side_stream_in_either_order(me):
     mine = torch.full((1 << 18,), float(me.rank), device=me.device)
     gathered = mine.new_empty(me.size, len(mine))
     dist.all_gather_into_tensor(gathered, mine, me.group)
-    group, buffer, side = Group(Case(), me.size), me.buffer(), torch.cuda.Stream()
+    group, buffer, side = Group(Case(), me.size, me.nodes), me.buffer(), torch.cuda.Stream()
     x, plan = group.xs[me.rank].to(me.device), group.plan(me, buffer)
 
     def gather():
@@ -120,7 +122,7 @@ def test_nccl_on_a_side_stream_in_either_order(me):
 
 @pytest.mark.ranks(2, backends=BULK)
 def test_a_graph_outlives_growth(me):
-    group, buffer = Group(Case(), me.size), me.buffer(hidden_size=4096)
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(hidden_size=4096)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -37,7 +37,7 @@ def test_an_id_out_of_range_raises_on_every_rank(me, bad_id):
 @pytest.mark.ranks(3)
 def test_swapped_micro_batches(me):
     buffer = me.buffer()
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     plans = [group.plan(me, buffer), group.plan(me, buffer)]
     x, probs = group.xs[me.rank].to(me.device), group.probs[me.rank].to(me.device)
     rows, row_probs = hybrid_ep.dispatch(x, plans[me.rank == 1], probs)
@@ -57,7 +57,7 @@ DISAGREEMENTS = {
 @pytest.mark.parametrize("difference", DISAGREEMENTS)
 def test_ranks_meet_with_different_operations(me, difference):
     buffer = me.buffer()
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     result = DISAGREEMENTS[difference](x, plan) if me.rank else hybrid_ep.dispatch(x, plan)[0]
     assert result.numel() and result.isnan().all()
@@ -67,7 +67,7 @@ def test_ranks_meet_with_different_operations(me, difference):
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 def test_a_plan_meets_a_dispatch(me):
     buffer = me.buffer()
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     plan = group.plan(me, buffer)
     if me.rank:
         assert hybrid_ep.dispatch(group.xs[1].to(me.device), plan)[0].isnan().all()
@@ -78,7 +78,7 @@ def test_a_plan_meets_a_dispatch(me):
 @pytest.mark.ranks(2)
 def test_a_mismatch_in_backward_poisons_every_gradient(me):
     buffer = me.buffer()
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     plan = group.plan(me, buffer)
     x = group.xs[me.rank].to(me.device).requires_grad_()
     probs = group.probs[me.rank].to(me.device).requires_grad_()
@@ -99,7 +99,7 @@ def impatient_buffer(me):
 @pytest.mark.ranks(3, backends=ONE_MOVER)
 @pytest.mark.parametrize("operation", ["plan", "dispatch", "combine"])
 def test_a_late_rank_is_a_timeout_everywhere_and_never_a_result(me, operation):
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     x, routing = group.xs[me.rank].to(me.device), group.routings[me.rank].to(me.device)
     buffer = impatient_buffer(me)
     plan = buffer.plan(routing)
@@ -190,7 +190,7 @@ def interrupt_once(owner, name):
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 @pytest.mark.parametrize("step", ["planner.demand", "movers.stage", "movers.pull"])
 def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
-    group, buffer = Group(Case(), me.size), me.buffer(timeout=120)
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=120)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
 
     def train():

@@ -30,7 +30,7 @@ def test_a_closed_buffer_refuses_everything_but_close(me):
 
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 def test_closing_harms_no_peer_that_is_still_reading(me):
-    group, buffer = Group(Case(), me.size), me.buffer()
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
     plan, movers = group.plan(me, buffer), buffer._exchange.backend.movers
     pull = movers.pull
     if me.rank == 1:
@@ -72,7 +72,7 @@ def test_nothing_leaks(me, ending):
 
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 def test_a_plan_keeps_its_buffer_alive(me):
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     sizes = {"hidden_size": 64, "num_experts": 4, "top_k": 2, "max_tokens": 24}
     plan = group.plan(me, hybrid_ep.Buffer(me.group, **sizes, device=me.device))
     gc.collect()

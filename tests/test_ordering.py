@@ -57,7 +57,7 @@ def test_a_fast_rank_overwrites_nothing(me):
     buffer = me.buffer()
     rng = random.Random(me.rank)
     slow_down_reads(me, buffer, rng)
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     plan = group.plan(me, buffer)
     steps = []
     for step in "ddccdcpdpcddcc":
@@ -79,7 +79,7 @@ def test_a_fast_rank_overwrites_nothing(me):
 @pytest.mark.ranks(4)
 def test_old_plans_work_in_any_order(me):
     buffer = me.buffer()
-    groups = [Group(Case(tokens=(9 + 7 * n, 20), seed=n), me.size) for n in range(4)]
+    groups = [Group(Case(tokens=(9 + 7 * n, 20), seed=n), me.size, me.nodes) for n in range(4)]
     plans = [group.plan(me, buffer) for group in groups]
     for n in (2, 0, 3, 0, 1):
         check_combine(me, groups[n], plans[n])
@@ -99,7 +99,7 @@ def test_plans_larger_and_smaller_than_the_one_before(me):
 @pytest.mark.ranks(2)
 def test_a_plan_dropped_while_its_kernels_are_queued(me):
     buffer = me.buffer()
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     x = group.xs[me.rank].to(me.device)
     plan = group.plan(me, buffer)
     gone = weakref.ref(plan)

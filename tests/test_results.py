@@ -12,6 +12,7 @@ from hybrid_ep._bench.simulated import SimulatedGroup
 from hybrid_ep._settings import Settings
 
 from .cases import Case, Group, assert_same, check_case
+from .conftest import NODES
 
 FORMS = (torch.int64, torch.bool, torch.int32, torch.int16)
 ROUTINGS = ("uniform", "repeats", "holes", "skewed", "unrouted", "expert 0", "twice")
@@ -45,7 +46,7 @@ CORNERS = {
 }
 
 
-@pytest.mark.ranks(1, 2, 4, 8)
+@pytest.mark.ranks(1, 2, 4, 8, *NODES)
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corner(me, corner):
     case = CORNERS[corner]
@@ -57,7 +58,7 @@ def test_other_group_sizes(me):
     check_case(me, Case(tokens=(31, 0, 12), top_k=(4,), pad_multiple=(8,), form=FORMS))
 
 
-@pytest.mark.ranks(1, 3, backends=["cpu"])
+@pytest.mark.ranks(1, 3, "2x2", backends=["cpu"])
 def test_float64(me):
     check_case(me, Case(dtype=torch.float64, probs_dtype=torch.float64, top_k=(3,)))
 
@@ -92,10 +93,10 @@ def check_any_case(me, case, num_sms, grows):
     check_case(me, case, case.buffer(me, num_sms=num_sms, **small))
 
 
-@pytest.mark.parametrize("size", [1, 2, 4, 8])
-def test_random_cases(run, backend, size):
+@pytest.mark.parametrize("shape", [1, 2, 4, 8, *NODES])
+def test_random_cases(run, backend, shape):
     @settings(
-        max_examples=max(12, 60 // size),
+        max_examples={1: 60, 2: 30, 4: 15}.get(shape, 12),
         derandomize=True,
         database=None,
         deadline=None,
@@ -104,7 +105,7 @@ def test_random_cases(run, backend, size):
     )
     @given(CASES, st.sampled_from((None, 1, 3)), st.booleans())
     def check(case, num_sms, grows):
-        run(size, backend, check_any_case, case=case, num_sms=num_sms, grows=grows)
+        run(shape, backend, check_any_case, case=case, num_sms=num_sms, grows=grows)
 
     check()
 
@@ -133,7 +134,7 @@ def test_groups_up_to_the_limits(me, ranks, local_experts):
         group.assert_combined(rank, ys[rank], all_rows)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, "2x2")
 def test_top_k_at_the_limit(me):
     check_case(me, Case(tokens=(3,), hidden=8, local_experts=512, top_k=(1024,), form=FORMS))
 
@@ -146,13 +147,13 @@ STRIDES = {
 }
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(1, 2, *NODES)
 @pytest.mark.parametrize("strides", STRIDES)
 def test_any_strides(me, strides):
     def strided(tensor):
         return STRIDES[strides](tensor.to(me.device))
 
-    group = Group(Case(), me.size)
+    group = Group(Case(), me.size, me.nodes)
     plan = me.buffer().plan(strided(group.routings[me.rank]))
     x, probs = strided(group.xs[me.rank]), strided(group.probs[me.rank])
     rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
@@ -162,7 +163,7 @@ def test_any_strides(me, strides):
     assert torch.equal(y, hybrid_ep.combine(rows, plan, row_probs))
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, *NODES)
 def test_narrower_rows_share_the_buffer(me):
     buffer = me.buffer(hidden_size=200, dtype=torch.float32)
     nbytes = buffer.nbytes
@@ -171,12 +172,12 @@ def test_narrower_rows_share_the_buffer(me):
     assert buffer.nbytes == nbytes
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, *NODES)
 def test_dispatch_moves_bits(me):
     """NaN payloads, signed zeros and 8-bit probs included."""
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=me.device).view(256, 256)
     prob_patterns = torch.arange(256, dtype=torch.uint8, device=me.device)[:, None]
-    to_the_other = torch.full((256, 1), 2 * (1 - me.rank), device=me.device)
+    to_the_other = torch.full((256, 1), 2 * (me.size - 1 - me.rank), device=me.device)
     plan = me.buffer(hidden_size=256).plan(to_the_other)
     rows, row_probs = hybrid_ep.dispatch(
         patterns.view(torch.bfloat16), plan, prob_patterns.view(torch.float8_e4m3fn)
@@ -185,7 +186,7 @@ def test_dispatch_moves_bits(me):
     assert torch.equal(row_probs.view(torch.uint8), prob_patterns[:, 0])
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(1, 2, *NODES)
 def test_sums_run_in_fp32(me):
     """In bf16, 256 + 1 is 256."""
     plan = me.buffer().plan(torch.zeros(1, 9, dtype=torch.int64, device=me.device))
@@ -194,10 +195,10 @@ def test_sums_run_in_fp32(me):
     assert hybrid_ep.combine(rows, plan).unique().tolist() == [264]
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, *NODES)
 def test_results_do_not_alias_the_buffer_or_the_plan(me):
     buffer = me.buffer()
-    group = Group(Case(pad_multiple=(8,)), me.size)
+    group = Group(Case(pad_multiple=(8,)), me.size, me.nodes)
     routing = group.routings[me.rank].to(me.device, copy=True)
     plan = buffer.plan(routing, pad_multiple=8)
     for exposed in (routing, plan.tokens_per_expert, plan.expert_offsets):

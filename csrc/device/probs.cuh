@@ -16,11 +16,11 @@ struct Crew {
   }
 };
 
-__device__ inline uint64_t load_scalar(const char* array, int index, int bytes) {
-  if (bytes == 4) return reinterpret_cast<const uint32_t*>(array)[index];
-  if (bytes == 2) return reinterpret_cast<const uint16_t*>(array)[index];
-  if (bytes == 8) return reinterpret_cast<const uint64_t*>(array)[index];
-  return reinterpret_cast<const uint8_t*>(array)[index];
+__device__ inline uint64_t load_scalar(const char* at, int bytes) {
+  if (bytes == 4) return *reinterpret_cast<const uint32_t*>(at);
+  if (bytes == 2) return *reinterpret_cast<const uint16_t*>(at);
+  if (bytes == 8) return *reinterpret_cast<const uint64_t*>(at);
+  return *reinterpret_cast<const uint8_t*>(at);
 }
 
 __device__ inline void store_scalar(char* array, int index, int bytes, uint64_t value) {
@@ -35,12 +35,25 @@ __device__ inline void store_scalar(char* array, int index, int bytes, uint64_t 
   }
 }
 
-// to[to_index] = from[from_index]; nothing if `to` is null.
+// A route's scalar in a window.
+__device__ inline char* in_window(const Probs& p, int rank, int spot) {
+  char* const window = p.window + rank * kWindowStride;
+  if (!p.pitch) return window + int64_t{spot} * p.bytes;
+  return window + spot / p.width * p.pitch + spot % p.width * p.bytes;
+}
+
+__device__ inline char* in_own_window(const Probs& p, int route) {
+  return in_window(p, 0, p.spots ? p.spots[route] : route);
+}
+
+__device__ inline char* element(const Probs& p, char* array, int index) {
+  return array + int64_t{index} * p.bytes;
+}
+
+// Nothing, if `to` is null.
 struct ScalarMove {
   const char* from;
   char* to;
-  int from_index;
-  int to_index;
 };
 
 // Makes the moves [begin, end), several at a time so that their loads overlap.
@@ -57,11 +70,11 @@ __device__ void move_scalars(int begin, int end, int bytes, Crew crew, Describe 
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      values[k] = moves[k].to ? load_scalar(moves[k].from, moves[k].from_index, bytes) : 0;
+      values[k] = moves[k].to ? load_scalar(moves[k].from, bytes) : 0;
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (moves[k].to) store_scalar(moves[k].to, moves[k].to_index, bytes, values[k]);
+      if (moves[k].to) store_scalar(moves[k].to, 0, bytes, values[k]);
     }
   }
 }
@@ -72,15 +85,16 @@ __device__ inline void scatter_probs(const Probs& p, Crew crew) {
     const BlockShare share(p.tokens * p.width);
     move_scalars(share.begin, share.end, p.bytes, crew, [&](int route) {
       const int cell = p.cells[route];
-      return ScalarMove{p.by_token, cell >= 0 ? p.window : nullptr, cell, route};
+      return ScalarMove{element(p, p.by_token, cell),
+                        cell >= 0 ? in_own_window(p, route) : nullptr};
     });
   } else if (p.step == kPullProbs) {
     const BlockShare share(p.entries);
     move_scalars(share.begin, share.end, p.bytes, crew, [&](int entry) {
       const Origin origin = p.origins[entry];
-      const char* from =
-          origin.rank == kLocal ? p.by_token : p.window + origin.rank * kWindowStride;
-      return ScalarMove{from, p.by_row, origin.index, p.rows[entry]};
+      const char* from = origin.rank == kLocal ? element(p, p.by_token, origin.index)
+                                               : in_window(p, origin.rank, origin.index);
+      return ScalarMove{from, element(p, p.by_row, p.rows[entry])};
     });
   }
 }
@@ -101,16 +115,16 @@ __device__ inline void sum_probs(const Probs& p, Crew crew) {
     const BlockShare share(p.entries);
     move_scalars(share.begin, share.end, p.bytes, crew, [&](int entry) {
       const Origin origin = p.origins[entry];
-      char* to = origin.rank == kLocal ? nullptr : p.window + origin.rank * kWindowStride;
-      return ScalarMove{p.by_row, to, p.rows[entry], origin.index};
+      char* to = origin.rank == kLocal ? nullptr : in_window(p, origin.rank, origin.index);
+      return ScalarMove{element(p, p.by_row, p.rows[entry]), to};
     });
   } else if (p.step == kReturnProbs) {
     // The same tokens that this block cleared.
     const BlockShare share(p.tokens);
     move_scalars(share.begin * p.width, share.end * p.width, p.bytes, crew, [&](int route) {
-      const int cell = p.cells[route], row = p.terms[route];
-      char* to = cell >= 0 ? p.by_token : nullptr;
-      return row >= 0 ? ScalarMove{p.by_row, to, row, cell} : ScalarMove{p.window, to, route, cell};
+      const int cell = p.cells[route], row = p.terms ? p.terms[route] : kNoTerm;
+      const char* from = row >= 0 ? element(p, p.by_row, row) : in_own_window(p, route);
+      return ScalarMove{from, cell >= 0 ? element(p, p.by_token, cell) : nullptr};
     });
   }
 }

@@ -4,15 +4,13 @@ namespace hybrid_ep {
 namespace {
 
 constexpr auto kDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
-// A mapping keeps its memory alive, so a handle is needed only until then.
-struct Handle {
-  CUmemGenericAllocationHandle value = 0;
-
-  ~Handle() {
-    if (value) driver().cuMemRelease(value);
-  }
-};
+// CU_MEM_HANDLE_TYPE_FABRIC and sizeof(CUmemFabricHandle), which toolkits before 12.3 lack.
+constexpr auto kFabric = static_cast<CUmemAllocationHandleType>(0x8);
+constexpr size_t kFabricHandleBytes = 64;
+#if CUDA_VERSION >= 12030
+static_assert(kFabric == CU_MEM_HANDLE_TYPE_FABRIC &&
+              kFabricHandleBytes == sizeof(CUmemFabricHandle));
+#endif
 
 }  // namespace
 
@@ -44,53 +42,87 @@ void Memory::unreserve(uint64_t address, size_t bytes) const {
   HYBRID_EP_DRIVER(cuMemAddressFree, address, bytes);
 }
 
-int Memory::create(uint64_t address, size_t bytes, bool shared) const {
-  const Context::Scope scope(context_);
-  CUmemAllocationProp properties = properties_;
-  if (shared) properties.requestedHandleTypes = kDescriptor;
-  Handle handle;
-  HYBRID_EP_DRIVER(cuMemCreate, &handle.value, bytes, &properties, 0);
-  map(address, bytes, handle.value);
+int Memory::create(uint64_t address, size_t bytes, bool shared) {
   int descriptor = -1;
-  if (!shared) return descriptor;
-  const CUresult status =
-      driver().cuMemExportToShareableHandle(&descriptor, handle.value, kDescriptor, 0);
-  if (status != CUDA_SUCCESS) driver().cuMemUnmap(address, bytes);
-  check(status, "cuMemExportToShareableHandle");
+  create_as(address, bytes, shared ? kDescriptor : CU_MEM_HANDLE_TYPE_NONE, &descriptor);
   return descriptor;
 }
 
-void Memory::attach(uint64_t address, size_t bytes, int descriptor) const {
-  const Context::Scope scope(context_);
-  Handle handle;
-  HYBRID_EP_DRIVER(cuMemImportFromShareableHandle, &handle.value,
-                   reinterpret_cast<void*>(static_cast<intptr_t>(descriptor)), kDescriptor);
-  map(address, bytes, handle.value);
+void Memory::attach(uint64_t address, size_t bytes, int descriptor) {
+  attach_as(address, bytes, kDescriptor, reinterpret_cast<void*>(intptr_t{descriptor}));
 }
 
-void Memory::map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle handle) const {
-  HYBRID_EP_DRIVER(cuMemMap, address, bytes, 0, handle, 0);
+std::string Memory::create_on_fabric(uint64_t address, size_t bytes) {
+  std::string handle(kFabricHandleBytes, 0);
+  create_as(address, bytes, kFabric, handle.data());
+  return handle;
+}
+
+void Memory::attach_from_fabric(uint64_t address, size_t bytes, std::string handle) {
+  handle.resize(kFabricHandleBytes);
+  attach_as(address, bytes, kFabric, handle.data());
+}
+
+void Memory::create_as(uint64_t address, size_t bytes, CUmemAllocationHandleType type,
+                       void* exported) {
+  const Context::Scope scope(context_);
+  CUmemAllocationProp properties = properties_;
+  properties.requestedHandleTypes = type;
+  CUmemGenericAllocationHandle handle;
+  HYBRID_EP_DRIVER(cuMemCreate, &handle, bytes, &properties, 0);
+  map(address, bytes, handle);
+  if (type == CU_MEM_HANDLE_TYPE_NONE) return;
+  const CUresult status = driver().cuMemExportToShareableHandle(exported, handle, type, 0);
+  if (status != CUDA_SUCCESS) unmap(address, bytes);
+  check(status, "cuMemExportToShareableHandle");
+}
+
+void Memory::attach_as(uint64_t address, size_t bytes, CUmemAllocationHandleType type,
+                       void* exported) {
+  const Context::Scope scope(context_);
+  CUmemGenericAllocationHandle handle;
+  HYBRID_EP_DRIVER(cuMemImportFromShareableHandle, &handle, exported, type);
+  map(address, bytes, handle);
+}
+
+void Memory::map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle handle) {
+  CUresult status = driver().cuMemMap(address, bytes, 0, handle, 0);
+  if (status != CUDA_SUCCESS) driver().cuMemRelease(handle);
+  check(status, "cuMemMap");
+  handles_[address] = handle;
   const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   // This is the call that fails between cards with no peer access.
-  const CUresult status = driver().cuMemSetAccess(address, bytes, &access, 1);
-  if (status != CUDA_SUCCESS) driver().cuMemUnmap(address, bytes);
+  status = driver().cuMemSetAccess(address, bytes, &access, 1);
+  if (status != CUDA_SUCCESS) unmap(address, bytes);
   check(status, "cuMemSetAccess");
 }
 
-void Memory::unmap(uint64_t address, size_t bytes) const {
+void Memory::unmap(uint64_t address, size_t bytes) {
   const Context::Scope scope(context_);
   HYBRID_EP_DRIVER(cuMemUnmap, address, bytes);
+  HYBRID_EP_DRIVER(cuMemRelease, handles_.extract(address).mapped());
 }
 
-void Memory::clear(uint64_t address, size_t bytes) const {
+void Memory::write(uint64_t address, const std::string& data) const {
+  copy(reinterpret_cast<void*>(address), data.data(), data.size());
+}
+
+std::string Memory::read(uint64_t address, size_t bytes) const {
+  std::string data(bytes, 0);
+  copy(data.data(), reinterpret_cast<const void*>(address), bytes);
+  return data;
+}
+
+void Memory::copy(void* to, const void* from, size_t bytes) const {
+  if (!bytes) return;
   const Context::Scope scope(context_);
   // On a stream of its own: the caller's may be waiting for a peer.
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-  cudaError_t status = cudaMemsetAsync(reinterpret_cast<void*>(address), 0, bytes, stream);
+  cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
   if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
   cudaStreamDestroy(stream);
-  check(status, "cudaMemsetAsync");
+  check(status, "cudaMemcpyAsync");
 }
 
 }  // namespace hybrid_ep

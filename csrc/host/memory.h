@@ -1,6 +1,9 @@
 // CUDA virtual memory: reserve addresses, then put this rank's or a peer's memory behind them.
 #pragma once
 
+#include <map>
+#include <string>
+
 #include "host/driver.h"
 
 namespace hybrid_ep {
@@ -16,17 +19,27 @@ class Memory {
   void unreserve(uint64_t address, size_t bytes) const;
 
   // Maps new memory. Returns a file descriptor for peers, the caller's to close, or -1.
-  int create(uint64_t address, size_t bytes, bool shared) const;
+  int create(uint64_t address, size_t bytes, bool shared);
   // Maps a peer's memory. It stays alive while anyone has it mapped, whatever its owner does.
-  void attach(uint64_t address, size_t bytes, int descriptor) const;
-  void unmap(uint64_t address, size_t bytes) const;
+  void attach(uint64_t address, size_t bytes, int descriptor);
+  // The same with fabric handles, which reach every host of an NVLink domain.
+  std::string create_on_fabric(uint64_t address, size_t bytes);
+  void attach_from_fabric(uint64_t address, size_t bytes, std::string handle);
+  void unmap(uint64_t address, size_t bytes);
 
-  // Returns once the bytes are zero.
-  void clear(uint64_t address, size_t bytes) const;
+  // Both return once the bytes are there.
+  void write(uint64_t address, const std::string& data) const;
+  std::string read(uint64_t address, size_t bytes) const;
 
  private:
-  void map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle handle) const;
+  void create_as(uint64_t address, size_t bytes, CUmemAllocationHandleType type, void* exported);
+  void attach_as(uint64_t address, size_t bytes, CUmemAllocationHandleType type, void* exported);
+  // Takes over the handle, also if it throws.
+  void map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle handle);
+  void copy(void* to, const void* from, size_t bytes) const;
 
+  // By address. An exported fabric handle is good only while its owner holds the allocation's.
+  std::map<uint64_t, CUmemGenericAllocationHandle> handles_;
   Context context_;
   CUmemAllocationProp properties_{};
 };

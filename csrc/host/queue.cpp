@@ -4,18 +4,18 @@
 
 #include "kernels/barrier.h"
 #include "kernels/movers.h"
-#include "kernels/plan.h"
+#include "kernels/plan_rail.h"
 
 namespace hybrid_ep {
 
 Queue::Queue(int ordinal, int sms) : context_(ordinal) {
   const Context::Scope scope(context_);
-  const int all = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  launcher.sms = sms > 0 ? std::min(sms, all) : all;
+  launcher.sms = sms;
   launcher.shared_bytes = context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   load_barrier(launcher);
   load_plan_source(launcher);
   load_plan_destination(launcher);
+  load_plan_rail(launcher);
   load_scatter_plain(launcher);
   load_scatter_weighted(launcher);
   load_sum_plain(launcher);

@@ -9,7 +9,7 @@ namespace hybrid_ep {
 
 class Queue {
  public:
-  // `sms` of 0 is the whole card. Loads every kernel.
+  // Loads every kernel.
   Queue(int ordinal, int sms);
   ~Queue();
   Queue(const Queue&) = delete;

@@ -48,8 +48,9 @@ __device__ void fail(const BarrierParams& p, FailureKind kind, int peer) {
   store_release(reinterpret_cast<uint64_t*>(&p.failure->kind), kind);
 }
 
-__device__ void give_up(const BarrierParams& p, GaveUp why, const uint32_t (&missing)[kRankWords]) {
-  // Peers are told, or each would sit out a timeout of its own.
+// Or each would sit out a timeout of its own.
+__device__ void tell_giving_up(const BarrierParams& p, GaveUp why,
+                               const uint32_t (&missing)[kRankWords]) {
   tell_peers(p, [&](Mailbox& box) {
     for (int word = 0; word < kRankWords; ++word) box.missing[word] = missing[word];
     // Orders the names before the flag.
@@ -58,15 +59,37 @@ __device__ void give_up(const BarrierParams& p, GaveUp why, const uint32_t (&mis
   if (lane_id() == 0) {
     for (int word = 0; word < kRankWords; ++word) p.failure->missing[word] = missing[word];
   }
-  fail(p, why == kLeft ? kAbandoned : kTimeout, p.rank);
 }
 
-__device__ void leave_group(const BarrierParams& p) {
+__device__ void tell_leaving(const BarrierParams& p) {
   uint32_t self[kRankWords];
 #pragma unroll
   for (int word = 0; word < kRankWords; ++word)
     self[word] = uint32_t{word == p.rank / 32} << p.rank % 32;
-  give_up(p, kLeft, self);
+  tell_giving_up(p, kLeft, self);
+}
+
+__device__ void leave_group(const BarrierParams& p) {
+  tell_leaving(p);
+  fail(p, kAbandoned, p.rank);
+}
+
+__device__ uint64_t plan_of(const BarrierParams& p) { return p.plan ? *p.plan : 0; }
+
+// `theirs` is a mailbox or a note.
+template <typename Theirs>
+__device__ void differ(const BarrierParams& p, FailureKind kind, int peer, const Theirs& theirs) {
+  if (lane_id() == 0) {
+    p.failure->plan = plan_of(p);
+    p.failure->peer_signature = theirs.signature;
+    p.failure->peer_plan = theirs.plan;
+  }
+  fail(p, kind, peer);
+}
+
+// Tells the watchdog that the operation has got this far.
+__device__ void beat(const BarrierParams& p) {
+  if (p.nodes > 1 && lane_id() == 0) p.failure->pulse = now_ns();
 }
 
 // Waits until `flag` has reached `epoch` in every peer's mailbox. False on failure.
@@ -100,7 +123,8 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
     }
     if (!any_missing) return true;
     if (waited > p.timeout_ns) {
-      give_up(p, kTimedOut, missing);
+      tell_giving_up(p, kTimedOut, missing);
+      fail(p, kTimeout, p.rank);
       return false;
     }
     if (waited > kPatienceNs) {
@@ -122,7 +146,8 @@ __global__ void ready_kernel(const BarrierParams p) {
   Control& mine = control_of(p, p.rank);
   if (mine.failed) return;
   const uint64_t epoch = mine.epoch + 1;
-  const uint64_t plan = p.plan ? *p.plan : 0;
+  const uint64_t plan = plan_of(p);
+  beat(p);
   // One mailbox is enough: a peer has read the last signature before it says "done".
   tell_peers(p, [&](Mailbox& box) {
     box.signature = p.signature;
@@ -134,14 +159,8 @@ __global__ void ready_kernel(const BarrierParams p) {
   const int other =
       find_peer(p, [&](Mailbox& box) { return box.signature != p.signature || box.plan != plan; });
   if (lane_id() == 0) mine.epoch = epoch;
-  if (other < 0) return;
   // No need to tell anyone: if two ranks differ, every rank differs from one of them.
-  if (lane_id() == 0) {
-    p.failure->plan = plan;
-    p.failure->peer_signature = mine.from[other].signature;
-    p.failure->peer_plan = mine.from[other].plan;
-  }
-  fail(p, kMismatch, other);
+  if (other >= 0) differ(p, kMismatch, other, mine.from[other]);
 }
 
 __global__ void done_kernel(const BarrierParams p) {
@@ -153,6 +172,39 @@ __global__ void done_kernel(const BarrierParams p) {
 
 __global__ void leave_kernel(const BarrierParams p) {
   if (!control_of(p, p.rank).failed) leave_group(p);
+}
+
+__global__ void sign_kernel(const NoteParams params) {
+  const BarrierParams& p = params.barrier;
+  Control& mine = control_of(p, p.rank);
+  for (int node = lane_id(); node < p.nodes; node += 32) {
+    params.notes[node] = {p.signature, plan_of(p), mine.failed};
+  }
+  if (params.opening && lane_id() == 0) p.failure->operations = ++mine.operations;
+  beat(p);
+}
+
+__global__ void compare_kernel(const NoteParams params) {
+  const BarrierParams& p = params.barrier;
+  if (control_of(p, p.rank).failed) return;
+  // The host sets this before it aborts a transfer, which then looks finished.
+  bool broken = lane_id() == 0 && load_acquire(&p.failure->abandon);
+  int other = INT_MAX;
+  for (int node = lane_id(); node < p.nodes; node += 32) {
+    const RailNote note = params.notes[node];
+    broken |= note.failed != 0;
+    if (note.signature != p.signature || note.plan != plan_of(p)) other = min(other, node);
+  }
+  if (__any_sync(kAllLanes, broken)) return leave_group(p);
+  other = __reduce_min_sync(kAllLanes, other);
+  if (other == INT_MAX) return;
+  // The other rails may all agree.
+  tell_leaving(p);
+  differ(p, kRailMismatch, other, params.notes[other]);
+}
+
+__global__ void rest_kernel(const BarrierParams p) {
+  if (lane_id() == 0) p.failure->pulse = 0;
 }
 
 }  // namespace
@@ -173,10 +225,23 @@ void leave(const BarrierParams& params, const Launcher& launcher) {
   launcher.launch(leave_kernel, params, 1, 32);
 }
 
+void sign(const NoteParams& params, const Launcher& launcher) {
+  launcher.launch(sign_kernel, params, 1, 32);
+}
+
+void compare(const NoteParams& params, const Launcher& launcher) {
+  launcher.launch(compare_kernel, params, 1, 32);
+}
+
+void rest(const BarrierParams& params, const Launcher& launcher) {
+  launcher.launch(rest_kernel, params, 1, 32);
+}
+
 void load_barrier(const Launcher& launcher) {
-  for (auto kernel : {wait_done_kernel, ready_kernel, done_kernel, leave_kernel}) {
+  for (auto kernel : {wait_done_kernel, ready_kernel, done_kernel, leave_kernel, rest_kernel}) {
     launcher.load(kernel);
   }
+  for (auto kernel : {sign_kernel, compare_kernel}) launcher.load(kernel);
 }
 
 }  // namespace hybrid_ep

@@ -6,7 +6,7 @@
 
 namespace hybrid_ep {
 
-constexpr int kRankWords = kMaxRanks / 32;
+constexpr int kRankWords = kMaxNodeSize / 32;
 
 // Why a peer will signal no more. A timeout fails the whole group. A rank that has left fails only
 // those who wait for it: the others may finish with what it has already written.
@@ -25,22 +25,25 @@ struct alignas(64) Mailbox {
 // The start of every window. The epoch lives here so that a graph's replay advances it.
 struct Control {
   uint64_t epoch;
-  uint32_t failed;  // final: from here on, kernels write NaN to results and nothing to windows
-  Mailbox from[kMaxRanks];
+  uint64_t operations;  // see `Failure`
+  uint32_t failed;      // final: from here on, kernels write NaN to results and nothing to windows
+  Mailbox from[kMaxNodeSize];
 };
 
-enum FailureKind : int64_t { kHealthy, kTimeout, kMismatch, kAbandoned };
+enum FailureKind : int64_t { kHealthy, kTimeout, kMismatch, kRailMismatch, kAbandoned };
 
 // In pinned memory. Mirrored by `Failure` in hybrid_ep/_failure.py.
 struct Failure {
   int64_t kind;                  // written last
-  int64_t peer;                  // who gave up, or who disagreed with this rank
+  int64_t peer;                  // who gave up or disagreed; on the rail, a node
   uint64_t signature;            // this rank's operation
   uint64_t plan;                 // and plan
   uint64_t peer_signature;       // on a mismatch, the peer's operation
   uint64_t peer_plan;            // and plan
   uint32_t missing[kRankWords];  // on a timeout, who did not arrive
-  uint64_t abandon;              // set by the host: stop waiting, the process is exiting
+  uint64_t abandon;              // set by the host: stop waiting, and trust no transfer
+  uint64_t operations;           // between nodes, how many this rank has begun
+  uint64_t pulse;                // and a value that changes as one goes on; 0 between them
 };
 
 struct BarrierParams {
@@ -51,6 +54,20 @@ struct BarrierParams {
   const uint64_t* plan;  // the plan's identity; null while a plan is being made
   int64_t timeout_ns;
   Failure* failure;
+  int nodes;
+};
+
+// What the ranks of a rail tell each other.
+struct RailNote {
+  uint64_t signature;
+  uint64_t plan;
+  uint64_t failed;
+};
+
+struct NoteParams {
+  BarrierParams barrier;
+  RailNote* notes;  // [nodes]
+  bool opening;
 };
 
 // Waits until every peer has finished reading the previous operation's data.
@@ -61,6 +78,13 @@ void ready(const BarrierParams& params, const Launcher& launcher);
 void done(const BarrierParams& params, const Launcher& launcher);
 // Announces that this rank has broken off an operation, and will make no more.
 void leave(const BarrierParams& params, const Launcher& launcher);
+
+// Writes this rank's notes. If they are `opening` an operation, the pulse starts.
+void sign(const NoteParams& params, const Launcher& launcher);
+// Fails unless the rail's notes have arrived, healthy and for the same operation.
+void compare(const NoteParams& params, const Launcher& launcher);
+// Stops the pulse.
+void rest(const BarrierParams& params, const Launcher& launcher);
 
 void load_barrier(const Launcher& launcher);
 

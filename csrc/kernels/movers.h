@@ -56,12 +56,14 @@ struct Probs {
   char* by_token;  // [tokens, columns]
   char* by_row;    // [rows]
   char* window;    // the scalars region: this rank's to stage and return, else rank 0's
+  int64_t pitch;   // in a bank, bytes from one token's probs to the next's; else 0
   int tokens;
   int columns;
   int width;
   int entries;
   const int* cells;
-  const int* terms;
+  const int* terms;  // null if no route returns from `by_row`
+  const int* spots;  // each route's place in the window; null if that is its own number
   const Origin* origins;
   const int* rows;
 };

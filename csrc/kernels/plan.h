@@ -10,6 +10,26 @@ namespace hybrid_ep {
 
 constexpr int kPlanThreads = 1024;
 constexpr int kMaxSortBlocks = 64;
+constexpr int kNoRank = INT_MAX;
+
+// The caller's routing.
+struct Routing {
+  const void* data;  // contiguous [tokens, columns]
+  int id_bytes;      // 2, 4 or 8 for expert ids; 1 for a boolean map
+  int tokens;        // 0 if the window is too small
+  int columns;
+  int width;  // routes kept for each token
+  int tokens_wanted;
+  int width_wanted;  // as far as the host knows
+};
+
+// What a routing asks for, even if the window is too small for it.
+struct Demand {
+  int tokens;
+  int width;       // the most routes of one token
+  int bad_rank;    // in the group: the lowest with an expert id out of range, or kNoRank
+  int64_t bad_id;  // its first such
+};
 
 // One route, as its destination sees it.
 struct alignas(16) Record {
@@ -23,13 +43,23 @@ struct alignas(16) Record {
 
 // What a source tells every rank.
 struct Summary {
-  int tokens_wanted;                // its token count, even if the window is too small for it
-  int width_wanted;                 // likewise, the most routes of one token
-  int width;                        // routes a token in `Record::route`
-  int has_bad_id;                   // an expert id was out of range
-  int64_t bad_id;                   // the first such
-  int first_record[kMaxRanks + 1];  // where each destination's records start
-  int visits[kMaxRanks];            // tokens that go to each destination
+  Demand demand;
+  int width;                           // routes a token in `Record::route`
+  int first_record[kMaxNodeSize + 1];  // where each destination's records start
+  int visits[kMaxNodeSize];            // tokens that go to each destination
+};
+
+// Where a round starts among one source's records for one destination.
+struct alignas(8) Mark {
+  int record;
+  int visit;
+};
+
+// Where a round starts in the destination's tables.
+struct RoundStart {
+  int entry;
+  int pull;
+  int push;
 };
 
 // From `count_rows` to `fill_tables`, a source each, starting at rank + 1 and ending with this one.
@@ -77,11 +107,13 @@ struct PlanRegion {
   int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * ranks + 2]
   int64_t sizes;          // Sizes
   int64_t sources;        // Source[ranks]
-  int64_t first_rows;     // int[ranks][local experts]
+  int64_t marks;          // Mark[ranks][rounds + 1]; read by peers
+  int64_t marks_seen;     // Mark[rounds + 1][sources]
+  int64_t first_rows;     // int[ranks][nodes][local experts]
   int64_t gaps;           // Gap[local experts]
   int64_t end;
 
-  PlanRegion(int64_t start, int ranks, int experts, int64_t routes) : end(start) {
+  PlanRegion(int64_t start, int ranks, int experts, int64_t routes, int64_t rounds) : end(start) {
     summary = take(sizeof(Summary));
     expert_counts = take(sizeof(int) * experts);
     records = take(sizeof(Record) * routes);
@@ -89,6 +121,8 @@ struct PlanRegion {
     block_counts = take(sizeof(int) * kMaxSortBlocks * (experts + 2 * ranks + 2));
     sizes = take(sizeof(Sizes));
     sources = take(sizeof(Source) * ranks);
+    marks = take(sizeof(Mark) * ranks * (rounds + 1));
+    marks_seen = take(sizeof(Mark) * ranks * (rounds + 1));
     first_rows = take(sizeof(int) * experts);
     gaps = take(sizeof(Gap) * (experts / ranks));
   }
@@ -108,7 +142,15 @@ struct PlanContext {
   int ranks;
   int experts;
   int slots_per_token;
+  int node;
+  int nodes;
+  int rounds;  // 0 in one node; these three are `Banks` in hybrid_ep/_layout.py
+  int round_tokens;
+  int bank_rows;
   PlanRegion region;
+
+  __host__ __device__ int local_experts() const { return experts / (ranks * nodes); }
+  __host__ __device__ int span() const { return nodes * round_tokens; }
 
   template <typename T>
   __host__ __device__ T* at(int of_rank, int64_t offset) const {
@@ -118,12 +160,7 @@ struct PlanContext {
 
 struct PublishParams {
   PlanContext context;
-  const void* routing;  // contiguous [tokens, columns]
-  int id_bytes;         // 2, 4 or 8 for expert ids; 1 for a boolean map
-  int tokens;           // 0 if the window is too small
-  int columns;
-  int width;  // routes kept for each token
-  int tokens_wanted;
+  Routing routing;
   int* cells;  // out, [tokens, width]: the route's element of `routing`, or -1
   int* terms;  // out, [tokens, width]: the slots to sum; `fill_tables` adds this rank's rows
 };
@@ -136,6 +173,7 @@ struct CountParams {
   int* expert_offsets;                // out
   uint64_t* identity;                 // out: the epoch at which the plan was made
   Report* report;                     // out
+  RoundStart* round_starts;           // out, pinned, [rounds + 1]
   uint64_t ticket;
 };
 

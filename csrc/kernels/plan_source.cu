@@ -1,4 +1,5 @@
 // The source's half of planning: a stable counting sort of its routes, in two kernels.
+#include "device/routing.cuh"
 #include "device/warp.cuh"
 #include "kernels/barrier.h"
 #include "kernels/plan.h"
@@ -27,55 +28,6 @@ struct Columns {
         size(bad + 1) {}
 };
 
-struct RankSet {
-  static_assert(kMaxRanks <= 128);
-  unsigned __int128 bits = 0;
-
-  // True if the rank is new.
-  __device__ bool add(int rank) {
-    const unsigned __int128 before = bits;
-    bits |= static_cast<unsigned __int128>(1) << rank;
-    return bits != before;
-  }
-
-  __device__ int count_below(int rank) const {
-    const unsigned __int128 below = bits & ((static_cast<unsigned __int128>(1) << rank) - 1);
-    return __popcll(static_cast<uint64_t>(below)) + __popcll(static_cast<uint64_t>(below >> 64));
-  }
-};
-
-__device__ int64_t read_id(const PublishParams& p, int cell) {
-  if (p.id_bytes == 8) return static_cast<const int64_t*>(p.routing)[cell];
-  if (p.id_bytes == 4) return static_cast<const int32_t*>(p.routing)[cell];
-  return static_cast<const int16_t*>(p.routing)[cell];
-}
-
-// Calls `found(column)` for each true element of one row of a boolean map, in order.
-template <typename Found>
-__device__ void for_each_true(const uint8_t* row, int columns, Found found) {
-  // Branch-free packing into bits keeps the loads of 64 columns in flight together.
-  const bool whole_words = (reinterpret_cast<uintptr_t>(row) | columns) % 8 == 0;
-  for (int first = 0; first < columns; first += 64) {
-    uint64_t bits = 0;
-    if (whole_words) {
-#pragma unroll
-      for (int i = 0; i < 64; i += 8) {
-        const uint64_t word =
-            first + i < columns ? *reinterpret_cast<const uint64_t*>(row + first + i) : 0;
-        // The top bit of each nonzero byte, then those eight bits side by side.
-        constexpr uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
-        const uint64_t tops = (((word & kLow) + kLow) | word) & ~kLow;
-        bits |= (tops * 0x0002040810204081 >> 56) << i;
-      }
-    } else {
-      for (int i = 0; i < min(64, columns - first); ++i) {
-        bits |= static_cast<uint64_t>(row[first + i] != 0) << i;
-      }
-    }
-    for (; bits; bits &= bits - 1) found(first + __ffsll(bits) - 1);
-  }
-}
-
 // A thread for each token: checks its routes, writes them in one form, and counts them.
 __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const PublishParams p) {
   extern __shared__ int counts[];
@@ -87,39 +39,22 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
   if (c.at<Control>(c.rank, 0)->failed) return;
 
   int* const targets = c.at<int>(c.rank, c.region.targets);
-  // Divides by the experts of a rank, exactly for numbers of up to 15 bits.
-  const uint32_t reciprocal = ceil_div<uint32_t>(1u << 31, c.experts / c.ranks);
-  const BlockShare share(p.tokens);
+  const Divider by_rank(c.experts / c.ranks);
+  const BlockShare share(p.routing.tokens);
   for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
-    const int first_route = token * p.width, first_cell = token * p.columns;
-    RankSet visited;
-    int routes = 0;
-    const auto add_route = [&](int expert, int column) {
-      if (routes < p.width) {
-        const int rank = __umulhi(2 * expert, reciprocal);
-        targets[first_route + routes] = rank << 16 | expert;
-        p.cells[first_route + routes] = first_cell + column;
-        atomicAdd(&counts[expert], 1);
-        atomicAdd(&counts[columns.routes + rank], 1);
-        if (visited.add(rank)) atomicAdd(&counts[columns.visits + rank], 1);
-      }
-      ++routes;
+    const int first_route = token * p.routing.width;
+    BitSet visited;
+    const auto keep = [&](int route, int expert, int cell) {
+      const int rank = by_rank(expert);
+      targets[first_route + route] = rank << 16 | expert;
+      p.cells[first_route + route] = cell;
+      atomicAdd(&counts[expert], 1);
+      atomicAdd(&counts[columns.routes + rank], 1);
+      if (visited.add(rank)) atomicAdd(&counts[columns.visits + rank], 1);
     };
-    if (p.id_bytes == 1) {
-      for_each_true(static_cast<const uint8_t*>(p.routing) + first_cell, p.columns,
-                    [&](int expert) { add_route(expert, expert); });
-      if (routes > p.width) atomicMax(&counts[columns.widest], routes);
-    } else {
-      for (int column = 0; column < p.columns; ++column) {
-        const int64_t id = read_id(p, first_cell + column);
-        if (id >= 0 && id < c.experts) {
-          add_route(static_cast<int>(id), column);
-        } else if (id != -1) {
-          atomicMax(&counts[columns.bad], INT_MAX - (first_cell + column));
-        }
-      }
-    }
-    for (; routes < p.width; ++routes) {
+    int routes = read_token(p.routing, c.experts, token, &counts[columns.widest],
+                            &counts[columns.bad], keep);
+    for (; routes < p.routing.width; ++routes) {
       targets[first_route + routes] = kNoTarget;
       p.cells[first_route + routes] = -1;
     }
@@ -131,10 +66,10 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
 
 // Sets `next` to what earlier blocks counted, and `first_record` to each destination's start.
 __device__ void start_counters(const PlanContext& c, int* next, int* first_record) {
-  __shared__ int routes_to[kMaxRanks];
+  __shared__ int routes_to[kMaxNodeSize];
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) next[i] = 0;
-  if (threadIdx.x < kMaxRanks) routes_to[threadIdx.x] = 0;
+  if (threadIdx.x < kMaxNodeSize) routes_to[threadIdx.x] = 0;
   __syncthreads();
   const int* const block_counts = c.at<int>(c.rank, c.region.block_counts);
   const int cells = gridDim.x * columns.size;
@@ -180,11 +115,8 @@ __device__ void write_summary(const PublishParams& p, const int* totals, const i
   if (threadIdx.x <= c.ranks) summary.first_record[threadIdx.x] = first_record[threadIdx.x];
   if (threadIdx.x < c.ranks) summary.visits[threadIdx.x] = totals[columns.visits + threadIdx.x];
   if (threadIdx.x == 0) {
-    summary.tokens_wanted = p.tokens_wanted;
-    summary.width_wanted = max(p.width, totals[columns.widest]);
-    summary.width = p.width;
-    summary.has_bad_id = totals[columns.bad] != 0;
-    summary.bad_id = totals[columns.bad] ? read_id(p, INT_MAX - totals[columns.bad]) : 0;
+    summary.demand = demand_of(p.routing, c.rank, totals[columns.widest], totals[columns.bad]);
+    summary.width = p.routing.width;
   }
 }
 
@@ -226,8 +158,9 @@ struct Tally {
 // A thread for each route: numbers it within its expert and its destination, and writes its record.
 __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
   extern __shared__ int next[];
-  __shared__ int first_record[kMaxRanks + 1];
-  __shared__ Tally expert_tallies[kPlanThreads], route_tallies[kMaxRanks], visit_tallies[kMaxRanks];
+  __shared__ int first_record[kMaxNodeSize + 1];
+  __shared__ Tally expert_tallies[kPlanThreads], route_tallies[kMaxNodeSize],
+      visit_tallies[kMaxNodeSize];
   const PlanContext& c = p.context;
   if (c.at<Control>(c.rank, 0)->failed) return;
   const Columns columns(c);
@@ -235,20 +168,21 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
 
   const int* const targets = c.at<int>(c.rank, c.region.targets);
   Record* const records = c.at<Record>(c.rank, c.region.records);
-  const BlockShare share(p.tokens);
-  const int end = share.end * p.width, local_experts = c.experts / c.ranks;
-  for (int first = share.begin * p.width; first < end; first += kPlanThreads) {
-    const int route = first + threadIdx.x, token = route / p.width;
+  const BlockShare share(p.routing.tokens);
+  const int width = p.routing.width;
+  const int end = share.end * width, local_experts = c.experts / c.ranks;
+  for (int first = share.begin * width; first < end; first += kPlanThreads) {
+    const int route = first + threadIdx.x, token = route / width;
     const int target = route < end ? targets[route] : kNoTarget;
     const bool live = target != kNoTarget;
     const int rank = rank_of(target), expert = expert_of(target);
 
-    RankSet remote;
+    BitSet remote;
     int fanout = 0;
     bool leads = live;
-    const int others_end = live ? (token + 1) * p.width : 0;
+    const int others_end = live ? (token + 1) * width : 0;
 #pragma unroll 4
-    for (int other = token * p.width; other < others_end; ++other) {
+    for (int other = token * width; other < others_end; ++other) {
       const int other_rank = rank_of(targets[other]);
       if (other_rank >= 0 && other_rank != c.rank) remote.add(other_rank);
       fanout += other_rank == rank;
@@ -309,7 +243,8 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
 
 void publish_routes(const PublishParams& params, const Launcher& launcher) {
   // Both kernels must have the same grid: a block's counts are for its own share of the tokens.
-  const int blocks = std::min(kMaxSortBlocks, ceil_div(params.tokens * params.width, kPlanThreads));
+  const int routes = params.routing.tokens * params.routing.width;
+  const int blocks = std::min(kMaxSortBlocks, ceil_div(routes, kPlanThreads));
   const int shared_bytes = Columns(params.context).size * sizeof(int);
   launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
   launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes);

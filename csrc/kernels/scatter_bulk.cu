@@ -54,6 +54,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
     const Item next = load_item(p.table, chunking.item(unit + stride));
     loaded.wait(parity);
     for (int i = member; i < item.count; row = load_entry(p.table, item, i += team_size)) {
+      if (row == kNoTerm) continue;
       bulk_store(p.out.row(row) + chunking.offset(unit), stage, chunking.bytes(unit));
     }
     // Every lane's stores must have read the stage before the next load overwrites it.

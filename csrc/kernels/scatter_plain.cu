@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const Scatte
     chunk.load(p.from.of(item) + offset, bytes);
     for (int first = 0; first < item.count; first += 32) {
       const int row = load_entry(p.table, item, first + lane_id());
-      for (int i = 0; i < min(32, item.count - first); ++i) {
-        chunk.store(p.out.row(__shfl_sync(kAllLanes, row, i)) + offset, bytes);
+      for (uint32_t left = __ballot_sync(kAllLanes, row != kNoTerm); left; left &= left - 1) {
+        chunk.store(p.out.row(__shfl_sync(kAllLanes, row, __ffs(left) - 1)) + offset, bytes);
       }
     }
   }

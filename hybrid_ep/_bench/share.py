@@ -7,7 +7,7 @@ from contextlib import closing
 
 from .._arguments import integer
 from .._errors import HybridEPError
-from .._limits import MAX_EXPERTS, MAX_PAD_MULTIPLE, MAX_RANKS
+from .._limits import MAX_EXPERTS, MAX_NODE_SIZE, MAX_PAD_MULTIPLE
 from .._settings import Settings
 from .cluster import Cluster
 from .contenders import Ours
@@ -18,7 +18,7 @@ from .workload import Workload
 
 
 def time_share(workload: Workload, cluster: Cluster) -> Section:
-    ranks = integer("--share-of", workload.share_of, 2, MAX_RANKS)
+    ranks = integer("--share-of", workload.share_of, 2, MAX_NODE_SIZE)
     pad_multiple = integer("--pad-multiple", workload.pad_multiple, 1, MAX_PAD_MULTIPLE)
     settings = Settings(
         rank=0,

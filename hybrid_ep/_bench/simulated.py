@@ -17,20 +17,20 @@ from .._backend import Backend, Tables
 from .._buffer import find_backend
 from .._layout import lay_out
 from .._settings import Settings
+from .._window import Windows
 
 
 class SimulatedGroup:
     def __init__(self, settings: Settings) -> None:
         """`settings` are rank 0's."""
         backend_type = find_backend(settings.device)
-        first = backend_type(settings)
-        self._windows = first.windows
-        self.backends: list[Backend[Any]] = [first]
-        for rank in range(1, settings.ranks):
-            self.backends.append(backend_type(replace(settings, rank=rank), self._windows))
-        self.layout = lay_out(
-            settings, settings.max_tokens, settings.top_k, first.planner.region_bytes
-        )
+        self._windows = Windows(backend_type.open_memory(settings.device), settings.ranks)
+        self.backends: list[Backend[Any]] = [
+            backend_type(replace(settings, rank=rank), self._windows)
+            for rank in range(settings.ranks)
+        ]
+        planning_bytes = self.backends[0].planner.region_bytes
+        self.layout = lay_out(settings, settings.max_tokens, settings.top_k, planning_bytes)
         self._windows.grow_alone(self.layout.nbytes)
 
     @property

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor
+
 from .._failure import Failure
 from .._settings import Settings
 from .._window import Windows
 from .barrier import CpuBarrier
-from .memory import SharedMemory
+from .memory import SharedMemory, view
 from .movers import CpuMovers
 from .planner import CpuPlanner, CpuTables
+from .rail_movers import CpuRailMovers
+from .rail_planner import CpuRailPlanner
 
 
 class CpuBackend:
-    def __init__(self, settings: Settings, windows: Windows | None = None) -> None:
-        self.windows = windows or Windows(SharedMemory(), settings.ranks)
+    def __init__(self, settings: Settings, windows: Windows) -> None:
+        self._position = settings.position
+        self.windows = windows
         self.failure = Failure()
-        self.barrier = CpuBarrier(settings, self.windows, self.failure)
-        self.planner = CpuPlanner(settings, self.windows, self.barrier, self.failure)
-        self.movers = CpuMovers(settings, self.windows, self.failure)
+        self.barrier = CpuBarrier(settings, windows, self.failure)
+        self.planner = CpuPlanner(settings, windows, self.barrier, self.failure)
+        self.movers = CpuMovers(settings, windows, self.failure)
+        self.rail_planner = CpuRailPlanner(settings, self.planner, self.failure)
+        self.rail_movers = CpuRailMovers(settings, windows, self.failure)
+
+    @staticmethod
+    def open_memory(device: torch.device) -> SharedMemory:
+        return SharedMemory()
+
+    def view_window(self) -> Tensor:
+        return view(self.windows.address(self._position), torch.uint8, self.windows.nbytes)
 
     def begin(self, tables: CpuTables | None) -> None:
         """There are no streams to order."""
@@ -29,7 +44,4 @@ class CpuBackend:
         return True
 
     def drain(self) -> None:
-        """Nothing is ever queued."""
-
-    def abandon(self) -> None:
         """Nothing is ever queued."""

@@ -7,8 +7,10 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from .._failure import ABANDONED, MISMATCH, TIMEOUT, Failure, RankSet
-from .._limits import MAX_RANKS
+from torch import Tensor
+
+from .._failure import ABANDONED, MISMATCH, RAIL_MISMATCH, TIMEOUT, Failure, RankSet
+from .._limits import MAX_NODE_SIZE
 from .._settings import Settings
 from .._window import Windows
 
@@ -30,17 +32,26 @@ class _Mailbox(ctypes.Structure):
 
 
 class _Control(ctypes.Structure):
-    _fields_ = (("epoch", ctypes.c_uint64), ("mailboxes", _Mailbox * MAX_RANKS))
+    _fields_ = (("epoch", ctypes.c_uint64), ("mailboxes", _Mailbox * MAX_NODE_SIZE))
+
+
+class _Note(ctypes.Structure):
+    _fields_ = (
+        ("signature", ctypes.c_uint64),
+        ("plan", ctypes.c_uint64),
+        ("failed", ctypes.c_uint64),
+    )
 
 
 class CpuBarrier:
     def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
-        self._rank = rank = settings.rank
+        self._rank = rank = settings.position
+        self._nodes = settings.nodes
         self._timeout = settings.timeout
         self._failure = failure
         self._fence_lock = threading.Lock()
-        controls = [_Control.from_address(windows.address(r)) for r in range(settings.ranks)]
-        peers = [peer for peer in range(settings.ranks) if peer != rank]
+        controls = [_Control.from_address(windows.address(r)) for r in range(settings.node_size)]
+        peers = [peer for peer in range(settings.node_size) if peer != rank]
         self._control = controls[rank]
         self._inboxes = {peer: self._control.mailboxes[peer] for peer in peers}
         self._outboxes = [controls[peer].mailboxes[rank] for peer in peers]
@@ -56,16 +67,15 @@ class CpuBarrier:
     def ready(self, signature: int, tables: CpuTables | None) -> None:
         if self._failure.kind:
             return
-        epoch, plan = self.epoch + 1, 0 if tables is None else tables.identity
+        epoch, plan = self.epoch + 1, _identity(tables)
         self._control.epoch = epoch
+        self._failure.pulse = time.monotonic_ns()
         self._tell_peers("ready", epoch, signature=signature, plan=plan)
         if not self._await("ready", epoch, signature):
             return
         for peer, box in self._inboxes.items():
             if (box.signature, box.plan) != (signature, plan):
-                self._failure.plan = plan
-                self._failure.peer_signature, self._failure.peer_plan = box.signature, box.plan
-                self._fail(MISMATCH, peer, signature)
+                self._differ(MISMATCH, peer, signature, plan, box)
                 return
 
     def done(self) -> None:
@@ -75,6 +85,35 @@ class CpuBarrier:
     def leave(self, signature: int) -> None:
         if not self._failure.kind:
             self._give_up(_LEFT, [self._rank], signature)
+
+    def sign(self, signature: int, tables: CpuTables | None, notes: Tensor, opening: bool) -> None:
+        self._notes(notes)[:] = [
+            _Note(signature, _identity(tables), self._failure.kind)
+        ] * self._nodes
+        self._failure.operations += opening
+        self._failure.pulse = time.monotonic_ns()
+
+    def compare(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
+        arrived, plan = self._notes(notes), _identity(tables)
+        if self._failure.abandon or any(note.failed for note in arrived):
+            self.leave(signature)
+        for node, note in enumerate(arrived):
+            if not self._failure.kind and (note.signature, note.plan) != (signature, plan):
+                self._tell_peers("gave_up", _LEFT, missing=RankSet.of([self._rank]))
+                self._differ(RAIL_MISMATCH, node, signature, plan, note)
+
+    def rest(self) -> None:
+        self._failure.pulse = 0
+
+    def _notes(self, notes: Tensor) -> ctypes.Array[_Note]:
+        return (_Note * self._nodes).from_address(notes.data_ptr())
+
+    def _differ(
+        self, kind: int, peer: int, signature: int, plan: int, theirs: _Mailbox | _Note
+    ) -> None:
+        self._failure.plan = plan
+        self._failure.peer_signature, self._failure.peer_plan = theirs.signature, theirs.plan
+        self._fail(kind, peer, signature)
 
     def _give_up(self, why: int, missing: list[int], signature: int) -> None:
         self._failure.missing = RankSet.of(missing)
@@ -111,6 +150,9 @@ class CpuBarrier:
             if waited > self._timeout:
                 self._give_up(_TIMED_OUT, missing, signature)
                 return False
+            if self._failure.abandon:
+                self.leave(signature)
+                return False
             time.sleep(pause)
             pause = min(1.5 * pause, 2e-3)
 
@@ -123,3 +165,7 @@ class CpuBarrier:
         for _ in range(2):
             with self._fence_lock:
                 pass
+
+
+def _identity(tables: CpuTables | None) -> int:
+    return 0 if tables is None else tables.identity

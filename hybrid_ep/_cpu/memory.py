@@ -49,11 +49,20 @@ class SharedMemory:
         # A forked data-loader worker must not keep the window alive.
         _libc.madvise(address, nbytes, mmap.MADV_DONTFORK)
 
+    def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:
+        raise OSError("host memory has no fabric")
+
+    def attach_from_fabric(self, address: int, nbytes: int, handle: bytes, /) -> None:
+        raise OSError("host memory has no fabric")
+
     def unmap(self, address: int, nbytes: int, /) -> None:
         _map(address, nbytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED)
 
-    def clear(self, address: int, nbytes: int, /) -> None:
-        ctypes.memset(address, 0, nbytes)
+    def write(self, address: int, data: bytes, /) -> None:
+        ctypes.memmove(address, data, len(data))
+
+    def read(self, address: int, nbytes: int, /) -> bytes:
+        return ctypes.string_at(address, nbytes)
 
 
 def view(address: int, dtype: torch.dtype, *shape: int) -> Tensor:

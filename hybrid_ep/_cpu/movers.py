@@ -1,8 +1,6 @@
-"""The movers with torch operations. They round where the kernels do."""
+"""Each phase of an exchange within one node."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,10 +9,10 @@ from .._failure import Failure
 from .._layout import ROWS_OFFSET, window_pitch
 from .._settings import Settings
 from .._window import Windows
+from . import rows as move
 from .memory import view
-from .planner import Arrivals, CpuTables
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from .planner import CpuTables
+from .rows import INTEGERS, bits, poison_if_failed
 
 
 class CpuMovers:
@@ -25,12 +23,12 @@ class CpuMovers:
 
     @torch.no_grad()
     def stage(self, tables: CpuTables, x: Tensor, probs: Tensor | None) -> None:
-        if self._poison_if_failed():
+        if self._failure.kind:
             return
         self._rows(self._rank, tables, x)[: len(x)] = x
         if probs is not None:
-            staged = _bits(probs)[tables.cells.clamp(min=0)]
-            self._scalars(self._rank, tables, probs)[: len(staged)] = staged
+            staged = bits(probs)[tables.cells.clamp(min=0)]
+            self._scalars(self._rank, tables, probs)[: len(x), : staged.shape[1]] = staged
 
     @torch.no_grad()
     def pull(
@@ -41,19 +39,18 @@ class CpuMovers:
         rows: Tensor,
         row_probs: Tensor | None,
     ) -> None:
-        if self._poison_if_failed(rows, row_probs):
+        if poison_if_failed(self._failure, rows, row_probs):
             return
-        rows.zero_()
-        for arrivals, tokens in self._visitors(tables, x):
-            rows[arrivals.rows] = tokens
-        if probs is None or row_probs is None:
-            return
-        result = _bits(row_probs).zero_()
+        move.zero_padding(tables.padding, rows, row_probs)
         for source, arrivals in enumerate(tables.arrivals):
+            move.scatter(self._tokens(source, tables, x), arrivals, rows)
+            if probs is None or row_probs is None:
+                continue
+            routes = (arrivals.tokens, arrivals.columns)
             if source == self._rank:
-                result[arrivals.rows] = _bits(probs)[tables.cells[arrivals.routes]]
+                bits(row_probs)[arrivals.rows] = bits(probs)[tables.cells[routes]]
             else:
-                result[arrivals.rows] = self._scalars(source, tables, probs)[arrivals.routes]
+                bits(row_probs)[arrivals.rows] = self._scalars(source, tables, probs)[routes]
 
     @torch.no_grad()
     def pull_weighted(
@@ -65,32 +62,26 @@ class CpuMovers:
         saved_rows: Tensor | None,
         dots: Tensor | None,
     ) -> None:
-        if self._poison_if_failed(rows, dots):
+        if poison_if_failed(self._failure, rows, dots):
             return
-        rows.zero_()
-        if dots is not None:
-            dots.zero_()
-        for arrivals, tokens in self._visitors(tables, x):
-            wide = _widen(tokens)
-            rows[arrivals.rows] = (wide * weights[arrivals.rows, None].to(wide.dtype)).to(x.dtype)
-            if dots is not None and saved_rows is not None:
-                dots[arrivals.rows] = (wide * saved_rows[arrivals.rows]).sum(1).to(dots.dtype)
+        move.zero_padding(tables.padding, rows, dots)
+        for source, arrivals in enumerate(tables.arrivals):
+            tokens = self._tokens(source, tables, x)
+            move.scatter_weighted(tokens, arrivals, weights, rows, saved_rows, dots)
 
     @torch.no_grad()
     def push(
         self, tables: CpuTables, rows: Tensor, weights: Tensor | None, row_probs: Tensor | None
     ) -> None:
-        if self._poison_if_failed():
+        if self._failure.kind:
             return
         for source, arrivals in enumerate(tables.arrivals):
             if source == self._rank:
                 continue
-            slots, visit = arrivals.slots.unique_consecutive(return_inverse=True)
-            sums = _sum_rows(rows, weights, arrivals, visit, len(slots))
-            self._rows(source, tables, rows)[slots] = sums.to(rows.dtype)
+            move.push(rows, weights, arrivals, self._rows(source, tables, rows))
             if row_probs is not None:
                 scalars = self._scalars(source, tables, row_probs)
-                scalars[arrivals.routes] = _bits(row_probs)[arrivals.rows]
+                scalars[arrivals.tokens, arrivals.columns] = bits(row_probs)[arrivals.rows]
 
     @torch.no_grad()
     def sum_slots(
@@ -102,27 +93,21 @@ class CpuMovers:
         y: Tensor,
         probs: Tensor | None,
     ) -> None:
-        if self._poison_if_failed(y, probs):
+        if poison_if_failed(self._failure, y, probs):
             return
-        own, slots_per_token = tables.arrivals[self._rank], tables.layout.slots_per_token
-        sums = _sum_rows(rows, weights, own, own.tokens, len(y))
-        slots = self._rows(self._rank, tables, rows)
-        for slot in range(slots_per_token):
-            (tokens,) = (tables.slots_used > slot).nonzero(as_tuple=True)
-            sums[tokens] += slots[tokens * slots_per_token + slot]
-        y.copy_(sums)
+        own, slots = tables.arrivals[self._rank], self._rows(self._rank, tables, rows)
+        slots_per_token = tables.layout.slots_per_token
+        move.sum_slots(rows, weights, own, slots, tables.slots_used, slots_per_token, y)
         if probs is None or row_probs is None:
             return
-        by_route = self._scalars(self._rank, tables, probs)[: len(tables.cells)].clone()
-        by_route[own.routes] = _bits(row_probs)[own.rows]
+        tokens, width = tables.cells.shape
+        by_route = self._scalars(self._rank, tables, probs)[:tokens, :width].clone()
+        by_route[own.tokens, own.columns] = bits(row_probs)[own.rows]
         routed = tables.cells >= 0
-        _bits(probs).zero_()[tables.cells[routed]] = by_route[routed]
+        bits(probs).zero_()[tables.cells[routed]] = by_route[routed]
 
-    def _visitors(self, tables: CpuTables, x: Tensor) -> Iterator[tuple[Arrivals, Tensor]]:
-        """For each source, the token of each of its routes to this rank."""
-        for source, arrivals in enumerate(tables.arrivals):
-            tokens = x if source == self._rank else self._rows(source, tables, x)
-            yield arrivals, tokens[arrivals.tokens]
+    def _tokens(self, source: int, tables: CpuTables, x: Tensor) -> Tensor:
+        return x if source == self._rank else self._rows(source, tables, x)
 
     def _rows(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:
         count = tables.layout.max_tokens * tables.layout.slots_per_token
@@ -131,31 +116,6 @@ class CpuMovers:
         return view(address, like.dtype, count, pitch)[:, : like.shape[1]]
 
     def _scalars(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:
-        address = self._windows.address(rank, tables.layout.scalars_offset)
-        return view(address, _INTEGERS[like.itemsize], tables.layout.routes)
-
-    def _poison_if_failed(self, *results: Tensor | None) -> bool:
-        if not self._failure.kind:
-            return False
-        for result in results:
-            if result is not None:
-                result.fill_(float("nan"))
-        return True
-
-
-def _bits(scalars: Tensor) -> Tensor:
-    """Probs travel as integers, which works for every float type and rounds nothing."""
-    return scalars.view(-1).view(_INTEGERS[scalars.itemsize])
-
-
-def _widen(rows: Tensor) -> Tensor:
-    return rows if rows.dtype is torch.float64 else rows.float()
-
-
-def _sum_rows(
-    rows: Tensor, weights: Tensor | None, arrivals: Arrivals, into: Tensor, count: int
-) -> Tensor:
-    terms = _widen(rows[arrivals.rows])
-    if weights is not None:
-        terms = terms * weights[arrivals.rows, None].to(terms.dtype)
-    return terms.new_zeros((count, rows.shape[1])).index_add_(0, into, terms)
+        layout = tables.layout
+        address = self._windows.address(rank, layout.scalars_offset)
+        return view(address, INTEGERS[like.itemsize], layout.max_tokens, layout.top_k)

@@ -1,8 +1,13 @@
-"""Planning with torch operations: each rank publishes its expert ids, and reads everyone's."""
+"""Planning with torch operations: each rank publishes its expert ids, and reads its node's.
+
+Among several nodes a rank publishes its whole rail's, and the experts are numbered anew: by rank
+in the node, then by the token's node, then by local expert. That is all that changes.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,30 +19,42 @@ from .._settings import Settings
 from .._window import Windows
 from .barrier import CpuBarrier
 from .memory import view
+from .routes import merge, read_routes, visits
 
-# Tokens and routes a token that the rank wants, the same as published, a bad id's flag and value.
-_SUMMARY_WORDS = 6
+if TYPE_CHECKING:
+    from .rail_planner import Departures
+
+_SUMMARY_WORDS = 6  # a `Demand`, and the shape of what is published
 
 
 @dataclass(slots=True)
 class Arrivals:
-    """The routes from one source to this rank, in the source's order."""
+    """The routes from one rank of the node to this one, in the order that it published them."""
 
-    routes: Tensor  # token * width + column, at the source
     tokens: Tensor
+    columns: Tensor
     slots: Tensor  # at the source; the same for all of a token's routes
-    experts: Tensor  # local
-    rows: Tensor = field(init=False)
+    blocks: Tensor  # local expert * ranks + the token's own rank: the order of the rows
+    rows: Tensor
+
+    def between(self, first: int, end: int, slots_per_token: int) -> Arrivals:
+        """Those of these tokens, which are then counted from the first."""
+        part = slice(*torch.searchsorted(self.tokens, self.tokens.new_tensor([first, end])))
+        tokens, slots = self.tokens[part] - first, self.slots[part] - first * slots_per_token
+        return Arrivals(tokens, self.columns[part], slots, self.blocks[part], self.rows[part])
 
 
 @dataclass(slots=True)
 class CpuTables(Tables):
-    cells: Tensor  # for each route, its element of the routing, or -1
-    targets: Tensor  # [tokens, width]: each route's expert, or -1
+    cells: Tensor  # [tokens, width]: each route's element of the routing, or -1
+    targets: Tensor  # what this rank published
     identity: int = 0
-    arrivals: list[Arrivals] = field(default_factory=list)  # by source
-    slots_used: Tensor = field(init=False)  # by each token
     demand: Demand = field(default=Demand(0, 0, -1, 0))
+    arrivals: list[Arrivals] = field(default_factory=list)  # by position in the node
+    padding: Tensor = field(init=False)  # rows
+    slots_used: Tensor = field(init=False)  # by each published token
+    departures: Departures = field(init=False)  # among several nodes
+    received: Tensor = field(init=False)  # likewise; [rounds, nodes]
 
 
 class CpuPlanner:
@@ -48,45 +65,40 @@ class CpuPlanner:
         self._windows = windows
         self._barrier = barrier
         self._failure = failure
+        self._experts_of_rank = settings.nodes * settings.local_experts
 
-    def region_bytes(self, routes: int) -> int:
+    def region_bytes(self, routes: int, rounds: int) -> int:
         return 8 * _SUMMARY_WORDS + 2 * routes
 
     def publish(self, routing: Tensor, layout: Layout) -> CpuTables:
-        tokens, columns = routing.shape
-        cells = torch.arange(routing.numel(), device="cpu").view(tokens, columns)
-        if routing.dtype is torch.bool:
-            width = int(routing.sum(1).max()) if tokens else 0
-            chosen = (~routing).to(torch.uint8).argsort(dim=1, stable=True)[:, :width]
-            targets, cells = chosen.where(routing.gather(1, chosen), -1), cells.gather(1, chosen)
-        else:
-            width, targets = columns, routing.long()
-        wrong = (targets < -1) | (targets >= self._settings.num_experts)
-        bad_ids = targets[wrong][:1].tolist()
-        targets = targets.masked_fill(wrong, -1)
+        targets, cells, demand = read_routes(routing, self._settings)
+        fits = layout.holds(demand.tokens, demand.top_k)
+        return self.post(targets if fits else targets[:0], demand, layout, routing.shape, cells)
+
+    def post(
+        self, targets: Tensor, demand: Demand, layout: Layout, shape: torch.Size, cells: Tensor
+    ) -> CpuTables:
         if not self._failure.kind:
-            fits = layout.holds(tokens, width)
-            shape = (tokens, width) if fits else (0, 0)
-            summary = [tokens, width, *shape, len(bad_ids), sum(bad_ids)]
-            self._summary(self._settings.rank, layout).copy_(torch.tensor(summary, device="cpu"))
-            if fits:
-                self._targets(self._settings.rank, layout, *shape).copy_(targets)
+            position, summary = self._settings.position, [*demand, *targets.shape]
+            self._summary(position, layout).copy_(torch.tensor(summary, device="cpu"))
+            self._targets(position, layout, *targets.shape).copy_(targets)
         counts = torch.zeros(self._settings.local_experts, dtype=torch.int64, device="cpu")
-        cells = cells.where(targets >= 0, -1).reshape(-1)
-        return CpuTables(layout, routing.shape, counts, counts, counts, [], 0, cells, targets)
+        return CpuTables(layout, shape, counts, counts, counts, [], 0, cells, targets)
 
     def count(self, tables: CpuTables, pad_multiple: int) -> None:
         if self._failure.kind:
             return
-        ranks, layout = range(self._settings.ranks), tables.layout
-        summaries = [self._summary(rank, layout).tolist() for rank in ranks]
-        bad = [(rank, summary[5]) for rank, summary in enumerate(summaries) if summary[4]]
-        tokens, top_k = (max(summary[word] for summary in summaries) for word in (0, 1))
-        tables.demand = Demand(tokens, top_k, *(bad[0] if bad else (-1, 0)))
+        node, layout = range(self._settings.node_size), tables.layout
+        summaries = [self._summary(source, layout).tolist() for source in node]
+        tables.demand = merge([Demand(*summary[:4]) for summary in summaries])
         tables.identity = self._barrier.epoch
-        tables.arrivals = [self._arrivals(rank, layout, *summaries[rank][2:4]) for rank in ranks]
+        tables.arrivals = [
+            self._arrivals(source, layout, *summaries[source][4:]) for source in node
+        ]
 
-        experts = torch.cat([arrivals.experts for arrivals in tables.arrivals])
+        experts = (
+            torch.cat([arrivals.blocks for arrivals in tables.arrivals]) // self._settings.ranks
+        )
         real = experts.bincount(minlength=self._settings.local_experts)
         tables.split_sizes = [round_up(count, pad_multiple) for count in real.tolist()]
         tables.num_rows = sum(tables.split_sizes)
@@ -98,36 +110,40 @@ class CpuPlanner:
         return tables.demand
 
     def fill(self, tables: CpuTables) -> None:
-        experts = torch.cat([arrivals.experts for arrivals in tables.arrivals])
+        blocks = torch.cat([arrivals.blocks for arrivals in tables.arrivals])
         padding = tables.padded_tokens_per_expert - tables.tokens_per_expert
-        unpadded_rows = experts.argsort(stable=True).argsort()
-        rows = unpadded_rows + (padding.cumsum(0) - padding)[experts]
-        parts = rows.split([len(arrivals.experts) for arrivals in tables.arrivals])
+        unpadded_rows = blocks.argsort(stable=True).argsort()
+        rows = unpadded_rows + (padding.cumsum(0) - padding)[blocks // self._settings.ranks]
+        parts = rows.split([len(arrivals.blocks) for arrivals in tables.arrivals])
         for arrivals, part in zip(tables.arrivals, parts, strict=True):
             arrivals.rows = part
-        tables.slots_used = self._remote_visits(tables.targets, self._settings.rank).sum(1)
+        unused = rows.new_ones(tables.num_rows, dtype=torch.bool).index_fill_(0, rows, False)
+        tables.padding = unused.nonzero()[:, 0]
+        tables.slots_used = self._remote_visits(tables.targets, self._settings.position).sum(1)
 
     def _arrivals(self, source: int, layout: Layout, tokens: int, width: int) -> Arrivals:
-        rank, local_experts = self._settings.rank, self._settings.local_experts
+        settings = self._settings
         targets = self._targets(source, layout, tokens, width).long()
-        token, column = (targets // local_experts == rank).nonzero(as_tuple=True)
+        token, column = (targets // self._experts_of_rank == settings.position).nonzero(
+            as_tuple=True
+        )
         # A token's slots go to the other ranks that it visits, in their order.
-        slot = self._remote_visits(targets, source)[:, :rank].sum(1)[token]
-        slots = token * layout.slots_per_token + slot
-        experts = targets[token, column] - rank * local_experts
-        return Arrivals(token * width + column, token, slots, experts)
+        slot = self._remote_visits(targets, source)[:, : settings.position].sum(1)[token]
+        experts = targets[token, column] % self._experts_of_rank
+        home = experts // settings.local_experts * settings.node_size + source
+        blocks = experts % settings.local_experts * settings.ranks + home
+        return Arrivals(token, column, token * layout.slots_per_token + slot, blocks, token[:0])
 
     def _remote_visits(self, targets: Tensor, source: int) -> Tensor:
-        """[tokens, ranks]: whether the token goes to that rank, the source itself aside."""
-        visits = targets.new_zeros((len(targets), 1 + self._settings.ranks), dtype=torch.bool)
-        visits = visits.scatter_(1, 1 + targets // self._settings.local_experts, True)[:, 1:]
-        visits[:, source] = False
-        return visits
+        """[tokens, ranks of the node]: whether the token goes there, the source itself aside."""
+        result = visits(targets // self._experts_of_rank, self._settings.node_size)
+        result[:, source] = False
+        return result
 
-    def _summary(self, rank: int, layout: Layout) -> Tensor:
-        address = self._windows.address(rank, layout.planning_offset)
+    def _summary(self, position: int, layout: Layout) -> Tensor:
+        address = self._windows.address(position, layout.planning_offset)
         return view(address, torch.int64, _SUMMARY_WORDS)
 
-    def _targets(self, rank: int, layout: Layout, tokens: int, width: int) -> Tensor:
-        address = self._windows.address(rank, layout.planning_offset + 8 * _SUMMARY_WORDS)
-        return view(address, torch.int16, tokens, width)
+    def _targets(self, position: int, layout: Layout, *shape: int) -> Tensor:
+        address = self._windows.address(position, layout.planning_offset + 8 * _SUMMARY_WORDS)
+        return view(address, torch.int16, *shape)

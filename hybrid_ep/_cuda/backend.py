@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import time
+from collections.abc import Iterator
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 from .. import _C
 from .._errors import HybridEPError
@@ -16,30 +20,39 @@ from .._window import Windows
 from .barrier import CudaBarrier
 from .movers import CudaMovers
 from .planner import CudaPlanner
+from .rail_movers import CudaRailMovers
+from .rail_planner import CudaRailPlanner
 from .tables import CudaTables
 
 
 class CudaBackend:
-    def __init__(self, settings: Settings, windows: Windows | None = None) -> None:
-        self._device = settings.device
-        try:
-            with torch.cuda.device(self._device):
-                # From torch's pool: freeing pinned memory ourselves would wait for the device.
-                self._pinned = torch.zeros(
-                    ctypes.sizeof(Failure), dtype=torch.uint8, device="cpu", pin_memory=True
-                )
-                self.queue = _C.Queue(self._device.index, min(settings.num_sms or 0, 2**16))
-                self.windows = windows or Windows(_Memory(self._device.index), settings.ranks)
-                self.failure = Failure.from_address(self._pinned.data_ptr())
-                self.barrier = CudaBarrier(settings, self.queue, self.windows, self.failure)
-                self.planner = CudaPlanner(settings, self.queue, self.windows, self.failure)
-                self.movers = CudaMovers(settings, self.queue, self.windows)
-        except _C.CudaError as error:
-            raise HybridEPError(
-                f"hybrid-ep cannot start on {torch.cuda.get_device_name(self._device)} ({error}). "
-                "It needs compute capability 8.0 or higher, an extension built for this card, and "
-                "a driver as new as the nvcc that built it."
-            ) from error
+    def __init__(self, settings: Settings, windows: Windows) -> None:
+        self._device, self._position = settings.device, settings.position
+        self.windows = windows
+        with _starting_on(self._device):
+            # From torch's pool: freeing pinned memory ourselves would wait for the device.
+            self._pinned = torch.zeros(
+                ctypes.sizeof(Failure), dtype=torch.uint8, device="cpu", pin_memory=True
+            )
+            self.queue = queue = _C.Queue(self._device.index, _choose_sms(settings))
+            self.failure = Failure.from_address(self._pinned.data_ptr())
+            # The watchdog's threads hold the record, and may outlive the rest.
+            self.failure.memory = self._pinned
+            self.barrier = CudaBarrier(settings, queue, windows, self.failure)
+            self.planner = CudaPlanner(settings, queue, windows, self.failure)
+            self.movers = CudaMovers(settings, queue, windows)
+            self.rail_planner = CudaRailPlanner(settings, queue, self.planner)
+            self.rail_movers = CudaRailMovers(settings, queue, windows)
+
+    @staticmethod
+    def open_memory(device: torch.device) -> _C.Memory:
+        with _starting_on(device):
+            return _Memory(device.index)
+
+    def view_window(self) -> Tensor:
+        data = (self.windows.address(self._position), False)
+        array = {"shape": (self.windows.nbytes,), "typestr": "|u1", "data": data, "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=self._device)
 
     def begin(self, tables: CudaTables | None) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
@@ -74,8 +87,26 @@ class CudaBackend:
             # A graph's replays pass no event of ours.
             torch.cuda.synchronize(self._device)
 
-    def abandon(self) -> None:
-        self.failure.abandon = 1
+
+def _choose_sms(settings: Settings) -> int:
+    available: int = torch.cuda.get_device_properties(settings.device).multi_processor_count
+    # A mover takes all of an SM's shared memory, and NCCL's kernels have to run beside it.
+    return min(
+        available, settings.num_sms or (available if settings.nodes == 1 else available // 2)
+    )
+
+
+@contextlib.contextmanager
+def _starting_on(device: torch.device) -> Iterator[None]:
+    try:
+        with torch.cuda.device(device):
+            yield
+    except _C.CudaError as error:
+        raise HybridEPError(
+            f"hybrid-ep cannot start on {torch.cuda.get_device_name(device)} ({error}). It needs "
+            "compute capability 8.0 or higher, an extension built for this card, and a driver as "
+            "new as the nvcc that built it."
+        ) from error
 
 
 class _Memory(_C.Memory):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 
+from torch import Tensor
+
 from .. import _C
 from .._failure import Failure
 from .._settings import Settings
@@ -18,16 +20,30 @@ class CudaBarrier:
         self._queue = queue
         timeout_ns = int(min(settings.timeout * 1e9, 2**62))
         address = ctypes.addressof(failure)
-        self._setup = (windows.base, settings.rank, settings.ranks, timeout_ns, address)
+        place = (windows.base, settings.position, settings.node_size)
+        self._setup = (*place, timeout_ns, address, settings.nodes)
 
     def wait_done(self, signature: int) -> None:
         self._queue.wait_done(self._setup, signature, 0)
 
     def ready(self, signature: int, tables: CudaTables | None) -> None:
-        self._queue.ready(self._setup, signature, 0 if tables is None else tables.identity)
+        self._queue.ready(self._setup, signature, _identity(tables))
 
     def done(self) -> None:
         self._queue.done(self._setup, 0, 0)
 
     def leave(self, signature: int) -> None:
         self._queue.leave(self._setup, signature, 0)
+
+    def sign(self, signature: int, tables: CudaTables | None, notes: Tensor, opening: bool) -> None:
+        self._queue.sign(self._setup, signature, _identity(tables), notes.data_ptr(), opening)
+
+    def compare(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
+        self._queue.compare(self._setup, signature, _identity(tables), notes.data_ptr(), False)
+
+    def rest(self) -> None:
+        self._queue.rest(self._setup, 0, 0)
+
+
+def _identity(tables: CudaTables | None) -> int:
+    return 0 if tables is None else tables.identity

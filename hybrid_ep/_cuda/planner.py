@@ -17,6 +17,7 @@ from .._window import Windows
 from .tables import CudaTables
 
 _INT_MAX = 2**31 - 1
+Routing = tuple[int, int, int, int, int, int, int]  # as in csrc/kernels/plan.h
 
 
 class _Report(NamedTuple):
@@ -53,27 +54,26 @@ class CudaPlanner:
         self._ticket = 0
         self._likely_rows = self._likely_visits = 0
         self._layout: Layout | None = None
+        self.round_starts = 0  # where `count` reports them, among several nodes
         # `new_empty` on these is the cheapest way to allocate.
         self._int32 = torch.empty(0, dtype=torch.int32, device=settings.device)
         self._int64 = torch.empty(0, dtype=torch.int64, device=settings.device)
 
-    def region_bytes(self, routes: int) -> int:
-        return _C.planning_bytes(self._settings.ranks, self._settings.num_experts, routes)
+    def region_bytes(self, routes: int, rounds: int) -> int:
+        settings = self._settings
+        return _C.planning_bytes(settings.node_size, settings.num_experts, routes, rounds)
 
     def publish(self, routing: Tensor, layout: Layout) -> CudaTables:
-        if layout is not self._layout:
-            self._adopt(layout)
-        wanted, columns = shape = routing.shape
-        width = min(layout.top_k, columns) if routing.dtype is torch.bool else columns
-        tokens = wanted if layout.holds(wanted, width) else 0
         routing = routing.contiguous()
+        return self.post(describe_routing(routing, layout), routing.shape, layout)
+
+    def post(self, routing: Routing, shape: torch.Size, layout: Layout) -> CudaTables:
+        _, _, tokens, _, width, _, _ = routing
         memory = self._int32.new_empty(2 + 2 * tokens * width)
         identity = memory.data_ptr()
         cells = identity + 8
         terms = cells + 4 * tokens * width
-        source = (routing.data_ptr(), routing.itemsize, tokens, min(columns, _INT_MAX))
-        sizes = (min(width, _INT_MAX), min(wanted, _INT_MAX))
-        self._queue.publish_routes(self._context, (*source, *sizes, cells, terms))
+        self._queue.publish_routes(self.context(layout), routing, (cells, terms))
         experts = self._settings.local_experts
         return CudaTables(
             layout=layout,
@@ -100,6 +100,7 @@ class CudaPlanner:
             tables.expert_offsets.data_ptr(),
             tables.identity,
             self._report,
+            self.round_starts,
             self._ticket,
         )
         self._queue.count_rows(self._context, fields)
@@ -127,7 +128,7 @@ class CudaPlanner:
 
     def _fill(self, tables: CudaTables, room_for_rows: int, room_for_visits: int) -> None:
         # In order of alignment: items of 16 bytes, origins of 8, rows of 4.
-        items = room_for_visits * (2 if self._settings.ranks > 1 else 1)
+        items = room_for_visits * (2 if self._settings.node_size > 1 else 1)
         memory = self._int32.new_empty(4 * items + 3 * room_for_rows)
         tables.destination_memory = memory
         tables.pulls = pulls = memory.data_ptr()
@@ -137,15 +138,25 @@ class CudaPlanner:
         fields = (tables.cells, tables.terms, pulls, pushes, origins, rows)
         self._queue.fill_tables(self._context, (room_for_rows, room_for_visits, *fields))
 
-    def _adopt(self, layout: Layout) -> None:
-        settings = self._settings
-        self._layout = layout
-        self._context = _C.PlanContext(
-            self._windows.base,
-            settings.rank,
-            settings.ranks,
-            settings.num_experts,
-            layout.slots_per_token,
-            layout.planning_offset,
-            layout.routes,
-        )
+    def context(self, layout: Layout) -> _C.PlanContext:
+        if layout is not self._layout:
+            settings, banks = self._settings, layout.banks
+            sizes = (settings.node_size, settings.num_experts)
+            rounds = (banks.rounds, banks.round_tokens, banks.rows) if banks else (0, 0, 0)
+            in_node = (self._windows.base, settings.position, *sizes, layout.slots_per_token)
+            self._context = _C.PlanContext(
+                (*in_node, settings.node, settings.nodes, *rounds),
+                (layout.planning_offset, *sizes, layout.routes, rounds[0]),
+            )
+            self._layout = layout
+        return self._context
+
+
+def describe_routing(routing: Tensor, layout: Layout, *, full_width: bool = False) -> Routing:
+    """Of a contiguous routing. One that does not fit is passed with no tokens."""
+    tokens, columns = routing.shape
+    wanted = min(layout.top_k if routing.dtype is torch.bool else _INT_MAX, columns)
+    kept = tokens if layout.holds(tokens, wanted) else 0
+    width = layout.top_k if full_width else wanted
+    source = (routing.data_ptr(), routing.itemsize, kept, min(columns, _INT_MAX))
+    return (*source, width, min(tokens, _INT_MAX), wanted)

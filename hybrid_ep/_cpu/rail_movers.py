@@ -1,0 +1,173 @@
+"""Each phase of a round between nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._failure import Failure
+from .._layout import ROWS_OFFSET, tail_offset
+from .._rounds import Round
+from .._settings import Settings
+from .._window import Windows
+from . import rows as move
+from .memory import view
+from .planner import Arrivals, CpuTables
+from .rail_planner import bank_order
+from .rows import INTEGERS, bits, poison_if_failed
+
+
+class CpuRailMovers:
+    def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
+        self._settings = settings
+        self._position = settings.position
+        self._windows = windows
+        self._failure = failure
+
+    @torch.no_grad()
+    def stage(
+        self, tables: CpuTables, this: Round, pitch: int, x: Tensor, probs: Tensor | None
+    ) -> None:
+        if self._failure.kind:
+            return
+        for _, tokens, bank in self._departures(tables, this, pitch):
+            _rows(bank, x).copy_(x.index_select(0, this.first_token + tokens))
+            if probs is not None:
+                cells = tables.departures.cells[this.number, tokens]
+                _tails(bank, tables, x, probs).copy_(bits(probs)[cells.clamp(min=0)])
+
+    @torch.no_grad()
+    def pull(
+        self, tables: CpuTables, this: Round, pitch: int, rows: Tensor, row_probs: Tensor | None
+    ) -> None:
+        if poison_if_failed(self._failure, rows, row_probs):
+            return
+        if this.number == 0:
+            move.zero_padding(tables.padding, rows, row_probs)
+        for _, arrivals, bank in self._relays(tables, this, pitch):
+            move.scatter(_rows(bank, rows), arrivals, rows)
+            if row_probs is not None:
+                tails = _tails(bank, tables, rows, row_probs)
+                bits(row_probs)[arrivals.rows] = tails[arrivals.tokens, arrivals.columns]
+
+    @torch.no_grad()
+    def pull_weighted(
+        self,
+        tables: CpuTables,
+        this: Round,
+        pitch: int,
+        weights: Tensor,
+        rows: Tensor,
+        saved_rows: Tensor | None,
+        dots: Tensor | None,
+    ) -> None:
+        if poison_if_failed(self._failure, rows, dots):
+            return
+        if this.number == 0:
+            move.zero_padding(tables.padding, rows, dots)
+        for _, arrivals, bank in self._relays(tables, this, pitch):
+            move.scatter_weighted(_rows(bank, rows), arrivals, weights, rows, saved_rows, dots)
+
+    @torch.no_grad()
+    def push(
+        self,
+        tables: CpuTables,
+        this: Round,
+        pitch: int,
+        rows: Tensor,
+        weights: Tensor | None,
+        row_probs: Tensor | None,
+    ) -> None:
+        if self._failure.kind:
+            return
+        for relay, arrivals, bank in self._relays(tables, this, pitch):
+            if relay != self._position:
+                move.push(rows, weights, arrivals, _rows(self._slots(relay, tables, pitch), rows))
+            if row_probs is not None:
+                tails = _tails(bank, tables, rows, row_probs)
+                tails[arrivals.tokens, arrivals.columns] = bits(row_probs)[arrivals.rows]
+
+    @torch.no_grad()
+    def sum_slots(
+        self, tables: CpuTables, this: Round, pitch: int, rows: Tensor, weights: Tensor | None
+    ) -> None:
+        if self._failure.kind:
+            return
+        banks, position = tables.banks, self._position
+        bank = self._bytes(position, banks.relayed_row(this.number), this.relayed, pitch)
+        move.sum_slots(
+            rows,
+            weights,
+            _in_round(tables, this, tables.arrivals[position]),
+            _rows(self._slots(position, tables, pitch), rows),
+            tables.slots_used[this.number * banks.span :][: this.relayed],
+            tables.layout.slots_per_token,
+            _rows(bank, rows),
+        )
+
+    @torch.no_grad()
+    def sum_nodes(
+        self, tables: CpuTables, this: Round, pitch: int, y: Tensor, probs: Tensor | None
+    ) -> None:
+        if poison_if_failed(self._failure, y, probs):
+            return
+        mine, sums = (
+            slice(this.first_token, this.first_token + this.tokens),
+            move.new_sums(this.tokens, y),
+        )
+        if probs is not None:
+            probs[mine].view(INTEGERS[probs.itemsize]).zero_()
+        for node, tokens, bank in self._departures(tables, this, pitch):
+            move.add_rows(
+                sums, tokens, _rows(bank, y), torch.arange(len(tokens), device="cpu"), None
+            )
+            if probs is not None:
+                there = tables.departures.nodes[this.number, tokens] == node
+                cells = tables.departures.cells[this.number, tokens]
+                bits(probs)[cells[there]] = _tails(bank, tables, y, probs)[there]
+        y[mine] = sums
+
+    def _departures(
+        self, tables: CpuTables, this: Round, pitch: int
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each node, the round's tokens that go there, and their part of this rank's banks."""
+        packed = tables.banks.packed_row(this.number)
+        for node in bank_order(self._settings):
+            (tokens,) = tables.departures.visits[this.number, :, node].nonzero(as_tuple=True)
+            own = node == self._settings.node
+            first = tables.banks.relayed_row(this.number) if own else packed
+            packed += this.sent[node]
+            yield node, tokens, self._bytes(self._position, first, len(tokens), pitch)
+
+    def _relays(
+        self, tables: CpuTables, this: Round, pitch: int
+    ) -> Iterator[tuple[int, Arrivals, Tensor]]:
+        """Each rank of the node, its routes to this rank in this round, and its relayed bank."""
+        banks = tables.banks
+        for relay, arrivals in enumerate(tables.arrivals):
+            bank = self._bytes(relay, banks.relayed_row(this.number), banks.span, pitch)
+            yield relay, _in_round(tables, this, arrivals), bank
+
+    def _slots(self, position: int, tables: CpuTables, pitch: int) -> Tensor:
+        count = tables.banks.span * tables.layout.slots_per_token
+        return self._bytes(position, tables.banks.slots_row, count, pitch)
+
+    def _bytes(self, position: int, first_row: int, count: int, pitch: int) -> Tensor:
+        address = self._windows.address(position, ROWS_OFFSET + first_row * pitch)
+        return view(address, torch.uint8, count, pitch)
+
+
+def _in_round(tables: CpuTables, this: Round, arrivals: Arrivals) -> Arrivals:
+    first = this.number * tables.banks.span
+    return arrivals.between(first, first + tables.banks.span, tables.layout.slots_per_token)
+
+
+def _rows(bank: Tensor, like: Tensor) -> Tensor:
+    return bank.view(like.dtype)[:, : like.shape[1]]
+
+
+def _tails(bank: Tensor, tables: CpuTables, matrix: Tensor, probs: Tensor) -> Tensor:
+    first = tail_offset(matrix.shape[1] * matrix.itemsize) // probs.itemsize
+    return bank.view(INTEGERS[probs.itemsize])[:, first : first + tables.layout.top_k]

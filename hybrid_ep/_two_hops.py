@@ -1,0 +1,196 @@
+"""The protocol among several nodes: along the rail to a *relay* in each node, then within it.
+
+Each round is one operation of the node's barrier, and the next round's transfer runs beside it.
+Every operation starts and ends with *notes* along the rail. The first compare the operations,
+since a transfer whose two ends differ in size never finishes. The last vouch for the data, since
+the host of a rank whose device has failed goes on sending.
+
+tests/model/protocol.pml has these steps, and spin checks them. Change the two together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._backend import Backend, Demand, Tables
+from ._errors import HybridEPError
+from ._layout import NOTE_BYTES, NOTES_OFFSET, ROWS_OFFSET, Layout, bank_pitch
+from ._network import Rail
+from ._rounds import Round, list_rounds
+from ._settings import Settings
+
+
+class TwoHops:
+    def __init__(self, settings: Settings, backend: Backend[Any], rail: Rail) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._rail = rail
+        self._window = self._view_window()
+        notes = self._window[NOTES_OFFSET:][: 2 * settings.nodes * NOTE_BYTES]
+        self._notes_out, self._notes_in = notes.chunk(2)
+
+    def publish(self, signature: int, routing: Tensor, layout: Layout) -> Tables:
+        barrier, planner, rail = self._backend.barrier, self._backend.rail_planner, self._rail
+        notes = self._send_notes(signature, None, opening=True)
+        barrier.wait_done(signature)
+        self._read_notes(notes, signature, None)
+        # Planning lies on top of the slots, where a peer that is in a combine would be pushing.
+        barrier.ready(signature, None)
+        barrier.done()
+        departures, letters = planner.split(routing, layout)
+        arrived = torch.empty_like(letters)
+        transfer = rail.start(letters, arrived, [], [])
+        notes = self._send_notes(signature, None)
+        rail.finish(transfer)
+        self._read_notes(notes, signature, None)
+        barrier.wait_done(signature)
+        tables: Tables = planner.join(departures, arrived, layout)
+        barrier.ready(signature, None)
+        return tables
+
+    def complete(self, tables: Tables, demand: Demand) -> None:
+        self._backend.planner.fill(tables)
+        sizes = self._backend.rail_planner.sizes(tables)
+        node, tokens = self._settings.node, tables.routing_shape[0]
+        tables.rounds = list_rounds(tables.banks, node, tokens, demand.tokens, sizes)
+
+    def done(self) -> None:
+        self._backend.barrier.done()
+        self._backend.barrier.rest()
+
+    def dispatch(
+        self,
+        signature: int,
+        tables: Tables,
+        x: Tensor,
+        probs: Tensor | None,
+        rows: Tensor,
+        row_probs: Tensor | None,
+    ) -> None:
+        def pull(this: Round, pitch: int) -> None:
+            self._backend.rail_movers.pull(tables, this, pitch, rows, row_probs)
+
+        self._dispatch(signature, tables, x, probs, pull)
+
+    def dispatch_weighted(
+        self,
+        signature: int,
+        tables: Tables,
+        x: Tensor,
+        weights: Tensor,
+        rows: Tensor,
+        saved_rows: Tensor | None,
+        dots: Tensor | None,
+    ) -> None:
+        def pull(this: Round, pitch: int) -> None:
+            movers = self._backend.rail_movers
+            movers.pull_weighted(tables, this, pitch, weights, rows, saved_rows, dots)
+
+        self._dispatch(signature, tables, x, None, pull)
+
+    def _dispatch(
+        self,
+        signature: int,
+        tables: Tables,
+        x: Tensor,
+        probs: Tensor | None,
+        pull: Callable[[Round, int], None],
+    ) -> None:
+        barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
+        rounds, pitch = tables.rounds, _pitch(tables, x, probs)
+        notes = self._send_notes(signature, tables, opening=True)
+        barrier.wait_done(signature)
+        movers.stage(tables, rounds[0], pitch, x, probs)
+        self._read_notes(notes, signature, tables)
+        coming = self._start(tables, rounds[0], pitch, outward=True)
+        for this in rounds:
+            transfer = coming
+            if this.number > 0:
+                barrier.wait_done(signature)
+            if this.last:
+                notes = self._send_notes(signature, tables)
+            else:
+                movers.stage(tables, rounds[this.number + 1], pitch, x, probs)
+                coming = self._start(tables, rounds[this.number + 1], pitch, outward=True)
+            rail.finish(transfer)
+            if this.last:
+                self._read_notes(notes, signature, tables)
+            barrier.ready(signature, tables)
+            pull(this, pitch)
+            barrier.done()
+        barrier.rest()
+
+    def combine(
+        self,
+        signature: int,
+        tables: Tables,
+        rows: Tensor,
+        weights: Tensor | None,
+        row_probs: Tensor | None,
+        y: Tensor,
+        probs: Tensor | None,
+    ) -> None:
+        barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
+        rounds, pitch = tables.rounds, _pitch(tables, rows, row_probs)
+        notes, transfer = self._send_notes(signature, tables, opening=True), None
+        for this in rounds:
+            barrier.wait_done(signature)
+            movers.push(tables, this, pitch, rows, weights, row_probs)
+            if this.number == 0:
+                self._read_notes(notes, signature, tables)
+            barrier.ready(signature, tables)
+            movers.sum_slots(tables, this, pitch, rows, weights)
+            earlier, transfer = transfer, self._start(tables, this, pitch, outward=False)
+            if this.number > 0:
+                rail.finish(earlier)
+                movers.sum_nodes(tables, rounds[this.number - 1], pitch, y, probs)
+            if this.last:
+                notes = self._send_notes(signature, tables)
+                rail.finish(transfer)
+                self._read_notes(notes, signature, tables)
+                movers.sum_nodes(tables, this, pitch, y, probs)
+            barrier.done()
+        barrier.rest()
+
+    def leave(self, signature: int) -> None:
+        self._rail.leave()
+        self._backend.barrier.leave(signature)
+
+    def error(self) -> HybridEPError:
+        return self._rail.error()
+
+    def _start(self, tables: Tables, this: Round, pitch: int, *, outward: bool) -> Any:
+        """Outward is from the packed bank to the rail's relayed banks."""
+        if len(self._window) < tables.layout.nbytes:
+            self._window = self._view_window()
+        sent = [count * pitch for count in this.sent]
+        received = [count * pitch for count in this.received]
+        at = ROWS_OFFSET + tables.banks.packed_row(this.number) * pitch
+        packed = self._window[at : at + sum(sent)]
+        at = ROWS_OFFSET + (tables.banks.relayed_row(this.number) + this.own) * pitch
+        relayed = self._window[at : at + sum(received)]
+        if outward:
+            return self._rail.start(packed, relayed, sent, received)
+        return self._rail.start(relayed, packed, received, sent)
+
+    def _view_window(self) -> Tensor:
+        # Made in inference mode, it could not be written once the caller has left that.
+        with torch.inference_mode(False):
+            return self._backend.view_window()
+
+    def _send_notes(self, signature: int, tables: Tables | None, *, opening: bool = False) -> Any:
+        self._backend.barrier.sign(signature, tables, self._notes_out, opening)
+        return self._rail.start(self._notes_out, self._notes_in, [], [])
+
+    def _read_notes(self, transfer: Any, signature: int, tables: Tables | None) -> None:
+        self._rail.finish(transfer)
+        self._backend.barrier.compare(signature, tables, self._notes_in)
+
+
+def _pitch(tables: Tables, matrix: Tensor, probs: Tensor | None) -> int:
+    tail_bytes = 0 if probs is None else tables.layout.top_k * probs.itemsize
+    return bank_pitch(matrix.shape[1] * matrix.itemsize, tail_bytes)
