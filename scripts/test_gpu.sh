@@ -11,11 +11,14 @@ tests() {
 
 sanitize() {
   for tool in memcheck racecheck; do
-    # Without torch's cache each tensor is an allocation of its own, so memcheck sees its ends.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 GLOO_SOCKET_IFNAME=lo \
-      "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=3 \
-      --no-python compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=hybrid_ep \
-      "$python" -m tests.programs.every_kernel
+    for nodes in 1 2; do
+      # Without torch's cache each tensor is an allocation of its own, so memcheck sees its ends.
+      # NCCL probes for features with calls that fail.
+      PYTORCH_NO_CUDA_MEMORY_CACHING=1 GLOO_SOCKET_IFNAME=lo \
+        "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=4 \
+        --no-python compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+        --kernel-name kns=hybrid_ep "$python" -m tests.programs.every_kernel "$nodes"
+    done
   done
 }
 

@@ -39,12 +39,14 @@ class Rank:
     def buffer(self, *, alone=False, **settings):
         """A buffer on this rank's back end, closed after the test."""
         defaults = {"hidden_size": 64, "num_experts": 2 * self.size, "top_k": 2, "max_tokens": 32}
-        defaults |= {"device": self.device, "timeout": 60}
-        if self.nodes > 1:
-            defaults["ranks_per_node"] = self.size // self.nodes
+        defaults |= self.settings()
         buffer = hybrid_ep.Buffer(None if alone else self.group, **defaults | settings)
         self.choose_mover(buffer._exchange.backend)
         return self.cleanup.enter_context(buffer)
+
+    def settings(self):
+        ranks_per_node = self.size // self.nodes if self.nodes > 1 else None
+        return {"device": self.device, "timeout": 60, "ranks_per_node": ranks_per_node}
 
     def patch(self, *arguments):
         """Sets an attribute until the end of the test."""

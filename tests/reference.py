@@ -1,6 +1,6 @@
 """What dispatch and combine must give, in float64 on one process. Shares no code with hybrid_ep.
 
-Dispatch to a rank is a 0/1 matrix times all the group's tokens. Combine is its transpose.
+Dispatch from a source to a rank is a 0/1 matrix times the tokens. Combine is its transpose.
 """
 
 import torch
@@ -20,6 +20,7 @@ def routes_of(routing):
 class Reference:
     def __init__(self, routings, num_experts, pad_multiples):
         self.tokens = [len(routing) for routing in routings]
+        self._matrices = {}
         by_expert = [[] for _ in range(num_experts)]
         for source, routing in enumerate(routings):
             for token, column, expert in routes_of(routing):
@@ -37,19 +38,15 @@ class Reference:
         """Which of the rank's rows are not padding."""
         return torch.tensor([origin is not None for origin in self.origins[rank]], dtype=torch.bool)
 
-    def matrix(self, rank):
-        matrix = torch.zeros(len(self.origins[rank]), sum(self.tokens), dtype=torch.float64)
-        places = [
-            (row, sum(self.tokens[: origin[0]]) + origin[1])
-            for row, origin in enumerate(self.origins[rank])
-            if origin is not None
-        ]
-        if places:
-            matrix[tuple(torch.tensor(places).T)] = 1
-        return matrix
+    def matrix(self, rank, source):
+        if (rank, source) not in self._matrices:
+            tokens = [o[1] if o and o[0] == source else -1 for o in self.origins[rank]]
+            matches = torch.tensor(tokens).view(-1, 1) == torch.arange(self.tokens[source])
+            self._matrices[rank, source] = matches.double()
+        return self._matrices[rank, source]
 
     def dispatch(self, rank, xs):
-        return self.matrix(rank) @ torch.cat(xs).double()
+        return sum(self.matrix(rank, source) @ x.double() for source, x in enumerate(xs))
 
     def dispatch_probs(self, rank, probs):
         lists = [theirs.double().tolist() for theirs in probs]
@@ -58,9 +55,7 @@ class Reference:
 
     def combine(self, rank, rows):
         """`rows` has every rank's."""
-        first = sum(self.tokens[:rank])
-        mine = slice(first, first + self.tokens[rank])
-        return sum(self.matrix(r)[:, mine].T @ theirs.double() for r, theirs in enumerate(rows))
+        return sum(self.matrix(r, rank).T @ theirs.double() for r, theirs in enumerate(rows))
 
     def return_probs(self, rank, row_probs, shape):
         """The inverse of `dispatch_probs`, with zeros where there is no route."""

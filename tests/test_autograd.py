@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import hybrid_ep
 
 from .cases import Case, Group
+from .conftest import NODES
 
 ONE_MOVER = ["cpu", "cuda-bulk"]
 
@@ -52,7 +53,7 @@ def test_against_finite_differences(me):
     assert torch.autograd.gradcheck(both, inputs)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, *NODES)
 @pytest.mark.parametrize(
     "needs", [(True, False, False), (False, True, False), (False, False, True)]
 )
@@ -65,7 +66,7 @@ def test_each_gradient_alone(me, needs):
     assert_equal_gradients(some, everything)
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
 def test_ranks_may_use_different_outputs(me):
     """Rank 0 uses only its rows and rank 1 only their probs; every token goes to both."""
     plan = me.buffer().plan(torch.tensor([[0, 2]] * 3, device=me.device))
@@ -76,7 +77,7 @@ def test_ranks_may_use_different_outputs(me):
     assert probs.grad.tolist() == [[0, 1]] * 3
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
 def test_gradients_with_no_memory_of_their_own(me):
     plan = me.buffer().plan(torch.tensor([[0, 2]] * 3, device=me.device))
     x = torch.ones(3, 8, device=me.device, requires_grad=True)
@@ -101,7 +102,7 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.ranks(1, 4, backends=ONE_MOVER)
+@pytest.mark.ranks(1, 4, *NODES, backends=ONE_MOVER)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("routing", ["uniform", "expert 0"])
 def test_checkpointing(me, kind, routing):
@@ -117,7 +118,7 @@ def test_checkpointing(me, kind, routing):
     assert_equal_gradients(two_layers(partial(CHECKPOINTS[kind], call)), two_layers(call))
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
 def test_recomputation_reaches_dispatch_on_a_rank_that_saved_nothing(me):
     buffer = me.buffer(dtype=torch.float32)
     routing = torch.zeros(5, 1, dtype=torch.int64, device=me.device)
@@ -132,7 +133,7 @@ def test_recomputation_reaches_dispatch_on_a_rank_that_saved_nothing(me):
     assert x.grad.unique().tolist() == [6]
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
 def test_dispatch_modes_see_nothing(me):
     class Refuse(TorchDispatchMode):
         def __torch_dispatch__(self, operation, *_, **__):
@@ -147,7 +148,7 @@ def test_dispatch_modes_see_nothing(me):
     group.assert_dispatched(me.rank, rows, group.xs)
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
 def test_a_buffer_and_plan_from_inference_mode_can_train(me):
     group = Group(Case(dtype=torch.float32), me.size, me.nodes)
     x, probs, _ = leaves(me, group)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import tempfile
+from itertools import pairwise
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def test_python_mirrors_the_extension():
     assert 8 * len(_Report._fields) == extension.REPORT_BYTES
 
 
-@pytest.mark.ranks(1, 2, backends=BOTH)
+@pytest.mark.ranks(1, 2, "2x1", backends=BOTH)
 def test_offsets_past_32_bits(me):
     tokens, hidden = 37_500, 7168
     buffer = me.buffer(hidden_size=hidden, num_experts=8, top_k=8, max_tokens=tokens)
@@ -67,7 +68,7 @@ def test_a_window_past_32_bits(me):
     me.cleanup.callback(torch.cuda.empty_cache)
 
 
-@pytest.mark.ranks(1, 4, backends=BULK)
+@pytest.mark.ranks(1, 4, "2x2", backends=BULK)
 def test_two_streams_share_a_buffer(me):
     buffer = me.buffer()
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
@@ -93,7 +94,7 @@ def test_two_streams_share_a_buffer(me):
     assert all((tensor == -7).all() for tensor in litter)
 
 
-@pytest.mark.ranks(8, backends=BULK)
+@pytest.mark.ranks(8, "2x4", backends=BULK)
 def test_nccl_on_a_side_stream_in_either_order(me):
     if not me.regroup(range(4), backend="nccl"):
         return
@@ -120,7 +121,7 @@ def test_nccl_on_a_side_stream_in_either_order(me):
         assert gathered.mean(1).tolist() == list(range(me.size))
 
 
-@pytest.mark.ranks(2, backends=BULK)
+@pytest.mark.ranks(2, "2x2", backends=BULK)
 def test_a_graph_outlives_growth(me):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(hidden_size=4096)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
@@ -149,10 +150,45 @@ def test_what_cannot_be_captured_says_so(me):
     check_case(me, Case(), buffer)
 
 
-@pytest.mark.ranks(2, backends=BOTH)
+def traced_kernels(profile):
+    with tempfile.TemporaryDirectory() as folder:
+        profile.export_chrome_trace(path := f"{folder}/trace.json")
+        with open(path) as trace:
+            kernels = [e for e in json.load(trace)["traceEvents"] if e.get("cat") == "kernel"]
+    return sorted(kernels, key=lambda kernel: kernel["ts"])
+
+
+@pytest.mark.ranks("2x2", backends=BULK)
+def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
+    me.use_rounds(1)
+    buffer = me.buffer(hidden_size=7168, num_experts=32, top_k=8, max_tokens=4096)
+    plan = buffer.plan(torch.rand(4096, 32, device=me.device).topk(8).indices)
+    x = torch.ones(4096, 7168, dtype=torch.bfloat16, device=me.device)
+    hybrid_ep.dispatch(x, plan)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        me.meet()
+        hybrid_ep.dispatch(x, plan)
+        torch.cuda.synchronize()
+    kernels = traced_kernels(profile)
+    ours = [kernel for kernel in kernels if "hybrid_ep::" in kernel["name"]]
+    pulls = [second for first, second in pairwise(ours) if "ready_kernel" in first["name"]]
+    transfers = [kernel for kernel in kernels if "nccl" in kernel["name"]][1:-1]  # not the notes
+    assert len(pulls) == len(transfers) == 4 and all("scatter" in k["name"] for k in pulls)
+
+    def span(kernel):
+        return kernel["ts"] - kernels[0]["ts"], kernel["ts"] + kernel["dur"] - kernels[0]["ts"]
+
+    pairs = [(span(pull), span(later)) for pull, later in zip(pulls, transfers[1:], strict=False)]
+    assert any(max(a[0], b[0]) < min(a[1], b[1]) for a, b in pairs), pairs
+    if me.rank == 0:
+        print("microseconds of each pull and the next transfer:", pairs)
+
+
+@pytest.mark.ranks(2, "2x2", backends=BOTH)
 def test_only_our_kernels_run_and_within_num_sms(me):
     buffer = me.buffer(num_sms=3, max_tokens=4000)
-    ids = torch.randint(4, (4000, 2), device=me.device)
+    ids = torch.randint(2 * me.size, (4000, 2), device=me.device)
     x = torch.randn(4000, 64, dtype=torch.bfloat16, device=me.device, requires_grad=True)
     probs, y_grad = torch.rand(4000, 2, device=me.device, requires_grad=True), x.detach().clone()
     torch.utils.deterministic.fill_uninitialized_memory = False
@@ -163,10 +199,8 @@ def test_only_our_kernels_run_and_within_num_sms(me):
         rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
         torch.autograd.grad(hybrid_ep.combine(rows, plan, row_probs), (x, probs), y_grad)
         torch.cuda.synchronize()
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(path := f"{folder}/trace.json")
-        with open(path) as trace:
-            kernels = [e for e in json.load(trace)["traceEvents"] if e.get("cat") == "kernel"]
+    kernels = traced_kernels(profile)
+    kernels = [kernel for kernel in kernels if me.nodes == 1 or "nccl" not in kernel["name"]]
     names = {kernel["name"] for kernel in kernels}
     assert all("hybrid_ep::" in name for name in names), names
     mover = me.backend.removeprefix("cuda-")

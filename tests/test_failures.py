@@ -21,7 +21,7 @@ def assert_final(buffer, plan, x, error, match):
     buffer.close()
 
 
-@pytest.mark.ranks(1, 4, backends=ONE_MOVER)
+@pytest.mark.ranks(1, 4, "2x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("bad_id", ["num_experts", -2, 2**32, -(2**63)])
 def test_an_id_out_of_range_raises_on_every_rank(me, bad_id):
     buffer = me.buffer(max_tokens=2000)
@@ -34,7 +34,7 @@ def test_an_id_out_of_range_raises_on_every_rank(me, bad_id):
     check_case(me, Case(), buffer)
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, "2x2", "3x1", "3x2")
 def test_swapped_micro_batches(me):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
@@ -53,29 +53,34 @@ DISAGREEMENTS = {
 }
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, "2x2")
 @pytest.mark.parametrize("difference", DISAGREEMENTS)
 def test_ranks_meet_with_different_operations(me, difference):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
-    result = DISAGREEMENTS[difference](x, plan) if me.rank else hybrid_ep.dispatch(x, plan)[0]
+    odd = me.rank == me.size - 1
+    result = DISAGREEMENTS[difference](x, plan) if odd else hybrid_ep.dispatch(x, plan)[0]
     assert result.numel() and result.isnan().all()
     assert_final(buffer, plan, x, RankMismatch, difference)
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
-def test_a_plan_meets_a_dispatch(me):
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
+@pytest.mark.parametrize("other", ["dispatch", "combine"])
+def test_a_plan_meets_another_operation(me, other):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
     plan = group.plan(me, buffer)
-    if me.rank:
-        assert hybrid_ep.dispatch(group.xs[1].to(me.device), plan)[0].isnan().all()
+    x = group.xs[me.rank].to(me.device)
+    if me.rank == 1 and other == "dispatch":
+        assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+    elif me.rank == 1:
+        assert hybrid_ep.combine(x.new_ones(plan.num_rows, 64), plan).isnan().all()
     with pytest.raises(RankMismatch, match="called plan"):
         group.plan(me, buffer)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, "2x2")
 def test_a_mismatch_in_backward_poisons_every_gradient(me):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
@@ -96,7 +101,7 @@ def impatient_buffer(me):
     return me.buffer(timeout=2 if me.rank == 0 else 120)
 
 
-@pytest.mark.ranks(3, backends=ONE_MOVER)
+@pytest.mark.ranks(3, "2x2", "3x1", "3x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("operation", ["plan", "dispatch", "combine"])
 def test_a_late_rank_is_a_timeout_everywhere_and_never_a_result(me, operation):
     group = Group(Case(), me.size, me.nodes)
@@ -149,7 +154,7 @@ def test_devices_that_differ_are_named_on_every_rank(me):
         me.buffer(device="cpu" if me.rank else me.device)
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
 def test_growing_past_a_limit_raises_on_every_rank(me):
     buffer = me.buffer()
     with pytest.raises(ValueError, match=r"1,025 experts .* limit of 1,024"):
@@ -157,7 +162,7 @@ def test_growing_past_a_limit_raises_on_every_rank(me):
     check_case(me, Case(), buffer)
 
 
-@pytest.mark.ranks(3, backends=ONE_MOVER)
+@pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("call", ["create", "attach"])
 def test_memory_that_fails_on_one_rank_fails_on_all_and_changes_nothing(me, call):
     buffer = me.buffer(hidden_size=4096)
@@ -187,7 +192,7 @@ def interrupt_once(owner, name):
     setattr(owner, name, interrupt)
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("step", ["planner.demand", "movers.stage", "movers.pull"])
 def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=120)
@@ -198,19 +203,20 @@ def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
             hybrid_ep.dispatch(x, group.plan(me, buffer))
         buffer.check()
 
-    if me.rank == 0:
+    if me.rank != 1:
         with pytest.raises(PeerTimeout, match="rank 1, which has exited or was interrupted"):
             train()
         assert_final(buffer, plan, x, PeerTimeout, "rank 1")
     else:
         part, name = step.split(".")
-        interrupt_once(getattr(buffer._exchange.backend, part), name)
+        owner = me.movers(buffer) if part == "movers" else buffer._exchange.backend.planner
+        interrupt_once(owner, name)
         with pytest.raises(KeyboardInterrupt):
             train()
         assert_final(buffer, plan, x, HybridEPError, "interrupted by KeyboardInterrupt")
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
 def test_a_rank_that_missed_a_growth_is_a_mismatch(me):
     """So small a growth needs no new memory, so the ranks do not meet over it."""
     buffer = me.buffer(hidden_size=8, max_tokens=4)

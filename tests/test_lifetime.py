@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,39 +16,40 @@ from .programs import run_python, run_ranks
 ONE_MOVER = ["cpu", "cuda-bulk"]
 
 
-@pytest.mark.ranks(1, backends=ONE_MOVER)
+@pytest.mark.ranks(1, "2x2", backends=ONE_MOVER)
 def test_a_closed_buffer_refuses_everything_but_close(me):
     with me.buffer() as buffer:
         group, plan = check_case(me, Case(), buffer)
         assert buffer.nbytes > 0
     buffer.close()
     assert buffer.nbytes == 0
-    x = group.xs[0].to(me.device)
+    x = group.xs[me.rank].to(me.device)
     for call in (buffer.check, lambda: group.plan(me, buffer), lambda: hybrid_ep.dispatch(x, plan)):
         with pytest.raises(hybrid_ep.HybridEPError, match="closed"):
             call()
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
 def test_closing_harms_no_peer_that_is_still_reading(me):
+    me.use_rounds(1)
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
-    plan, movers = group.plan(me, buffer), buffer._exchange.backend.movers
+    plan, movers = group.plan(me, buffer), me.movers(buffer)
     pull = movers.pull
     if me.rank == 1:
         movers.pull = lambda *arguments: (me.meet(), pull(*arguments))
     rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
     buffer.close()
-    if me.rank == 0:
+    if me.rank != 1:
         me.meet()
     group.assert_dispatched(me.rank, rows, group.xs)
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_nothing_leaks(me, ending):
     def cycle():
         sizes = {"hidden_size": 4096, "num_experts": 4, "top_k": 2, "max_tokens": 4096}
-        buffer = hybrid_ep.Buffer(me.group, **sizes, device=me.device)
+        buffer = hybrid_ep.Buffer(me.group, **sizes, **me.settings())
         plan = buffer.plan(torch.zeros(5000, 2, dtype=torch.int64, device=me.device))
         if ending == "close":
             buffer.close()
@@ -58,7 +60,7 @@ def test_nothing_leaks(me, ending):
         windows = Path("/proc/self/maps").read_text().count("memfd:hybrid_ep")
         free = torch.cuda.mem_get_info()[0] if me.device.type == "cuda" else 0
         me.meet()
-        return len(os.listdir("/proc/self/fd")), windows, free
+        return len(os.listdir("/proc/self/fd")), threading.active_count(), windows, free
 
     cycle()
     gc.collect()
@@ -70,11 +72,11 @@ def test_nothing_leaks(me, ending):
     assert held() == before
 
 
-@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
 def test_a_plan_keeps_its_buffer_alive(me):
     group = Group(Case(), me.size, me.nodes)
-    sizes = {"hidden_size": 64, "num_experts": 4, "top_k": 2, "max_tokens": 24}
-    plan = group.plan(me, hybrid_ep.Buffer(me.group, **sizes, device=me.device))
+    sizes = {"hidden_size": 64, "num_experts": 2 * me.size, "top_k": 2, "max_tokens": 24}
+    plan = group.plan(me, hybrid_ep.Buffer(me.group, **sizes, **me.settings()))
     gc.collect()
     rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
     group.assert_dispatched(me.rank, rows, group.xs)
@@ -82,8 +84,9 @@ def test_a_plan_keeps_its_buffer_alive(me):
 
 @pytest.mark.ranks(backends=ONE_MOVER)
 @pytest.mark.parametrize("buffer_is", ["kept", "dropped"])
-def test_exit_without_close_waits_for_no_peer(backend, buffer_is):
-    result = run_ranks(2, "tests/programs/leave_early.py", backend.split("-")[0], buffer_is)
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_exit_without_close_waits_for_no_peer(backend, buffer_is, nodes):
+    result = run_ranks(2, "tests/programs/leave_early.py", backend.split("-")[0], buffer_is, nodes)
     assert "rank 0 left while rank 1 was still away" in result.stdout
     assert "Traceback" not in result.stderr
 

@@ -11,7 +11,7 @@ SECONDS = 540
 
 
 def run_command(*command, check=True, cwd=ROOT, **environment):
-    environment = os.environ | {"PYTHONPATH": _python_path(), "OMP_NUM_THREADS": "1"} | environment
+    environment = os.environ | {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1"} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, **pipes) as process:
         try:
@@ -33,5 +33,5 @@ def run_ranks(ranks, *arguments, **options):
     return run_python(*torchrun, "--local-addr=127.0.0.1", *arguments, **options)
 
 
-def _python_path():
+def python_path():
     return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

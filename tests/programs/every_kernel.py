@@ -1,12 +1,18 @@
-"""Launches every kernel on small, awkward cases. For compute-sanitizer, under torchrun."""
+"""Launches every kernel on small, awkward cases. For compute-sanitizer, under torchrun.
+
+Its argument is the number of nodes.
+"""
 
 import contextlib
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import hybrid_ep
+from hybrid_ep._bench.cluster import take_card
 
 from ..cases import Case, check_case
 from ..ranks import Rank
@@ -15,26 +21,33 @@ FORMS = (torch.bool, torch.int64, torch.int16)
 CASES = [
     Case((19, 0, 7), hidden=7168, top_k=(4,), pad_multiple=(4,), form=FORMS),
     Case((9,), hidden=5000, dtype=torch.float32, routing="unrouted", weighted=False),
-    Case((400, 3), hidden=8, local_experts=8, top_k=(7,), routing="repeats", form=FORMS[::-1]),
+    Case((400, 3), hidden=8, top_k=(7,), routing="repeats", form=FORMS[::-1]),
     Case((3,), hidden=1024, top_k=(40,), routing="holes", dtype=torch.float16),
     Case((11,), hidden=2880, routing="expert 0", probs_dtype=torch.float64),
     Case((11,), hidden=100, pad_multiple=(8,), probs_dtype=torch.bfloat16),
     Case((11,), hidden=33, routing="twice", dtype=torch.float16),
 ]
 
+nodes = int(sys.argv[1])
+device, _ = take_card()
 dist.init_process_group("gloo")
-device = torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
-torch.cuda.set_device(device)
 for backend in ("cuda-bulk", "cuda-plain"):
     with contextlib.ExitStack() as cleanup:
         me = Rank(
-            dist.get_rank(), dist.get_world_size(), dist.group.WORLD, backend, device, cleanup
+            dist.get_rank(),
+            dist.get_world_size(),
+            dist.group.WORLD,
+            backend,
+            device,
+            cleanup,
+            nodes,
         )
+        me.use_rounds(2)
+        # Few SMs make the rings go round, and the small start makes the buffer grow.
+        small = {"num_sms": 1 + me.rank % 2, "max_tokens": 8, "timeout": 600}
+        buffer = me.buffer(hidden_size=10_000, num_experts=8 * me.size, **small)
         for case in CASES:
-            # Few SMs make the rings go round, and the small start makes the buffer grow.
-            buffer = case.buffer(me, num_sms=1 + me.rank % 2, max_tokens=8)
-            check_case(me, case, buffer)[0].plan(me, buffer)
-        buffer = me.buffer()
+            check_case(me, replace(case, local_experts=8), buffer)[0].plan(me, buffer)
         plan = buffer.plan(torch.arange(6, device=device).view(3, 2) % (2 * me.size))
         rows, _ = hybrid_ep.dispatch(torch.ones(3, 8 * (1 + me.rank), device=device), plan)
         assert rows.isnan().all()
