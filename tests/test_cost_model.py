@@ -22,7 +22,7 @@ from .programs import ROOT, run_python
 
 SCRIPT = "scripts/cost_model.py"
 # Narrow rows, so that probs and rounding are a large part of the bytes.
-SMALL = {"tokens": 4096, "hidden": 52, "experts": 24, "top_k": 4}
+SMALL = {"tokens": 4096, "hidden": 60, "experts": 24, "top_k": 4}
 # Over five standard deviations of the noisiest mean. Routing with replacement is up to 5% off.
 SAMPLING = 0.02
 
