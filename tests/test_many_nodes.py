@@ -57,7 +57,8 @@ def links(players, number, pitch):
     for (packed, _), player in zip(ends, players, strict=True):
         rail = ends[player.settings.position :: player.settings.node_size]
         for sent, (_, relayed) in zip(packed, rail, strict=True):
-            assert len(sent) == len(received := relayed[player.settings.node])
+            received = relayed[player.settings.node]
+            assert len(sent) == len(received)
             if len(sent):
                 yield sent, received
 
