@@ -126,9 +126,8 @@ void bind_barrier(py::class_<Queue>& queue) {
   };
   const auto with_notes = [](auto launcher) {
     return [launcher](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan,
-                      uint64_t notes, bool opening) {
-      launch(self, launcher,
-             {barrier(setup, signature, plan), reinterpret_cast<RailNote*>(notes), opening});
+                      uint64_t notes) {
+      launch(self, launcher, {barrier(setup, signature, plan), reinterpret_cast<RailNote*>(notes)});
     };
   };
   queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("done", step(done));

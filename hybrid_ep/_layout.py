@@ -17,6 +17,9 @@ _WIDEST_SCALAR = 8
 # A round between two nodes moves a quarter of a bank: about 300 us at 400 Gbit/s, which is
 # several times what the host needs to launch it.
 _BANK_BYTES = 60_000_000
+# The CPU's copies are slow beside its calls, so there shorter rounds pay, by overlapping more.
+CPU_ROUND_BYTES = 2**20
+_CPU_ROUNDS = 16
 _BANKS = 4  # two relayed, then two packed
 
 
@@ -105,7 +108,7 @@ def lay_out(
         nbytes = planning + planning_bytes(routes, 0)
     else:
         pitch = bank_pitch(settings.row_bytes, top_k * _WIDEST_SCALAR)
-        banks = _size_banks(settings.nodes, max_tokens, pitch)
+        banks = _size_banks(settings, max_tokens, pitch)
         routes, scalars, planning = banks.rounds * banks.span * top_k, 0, ROWS_OFFSET
         rows_bytes = (_BANKS + slots) * banks.rows * pitch
         nbytes = ROWS_OFFSET + max(rows_bytes, planning_bytes(routes, banks.rounds))
@@ -122,12 +125,14 @@ def count_rounds(max_tokens: int, bank_rows: int, nodes: int) -> int:
     return max(1, ceil_div(max_tokens, bank_rows // max(nodes, 4)))
 
 
-def _size_banks(nodes: int, max_tokens: int, pitch: int) -> Banks:
+def _size_banks(settings: Settings, max_tokens: int, pitch: int) -> Banks:
     # A small batch crosses up to eight nodes in one round.
     rows = max(MAX_NODES, min(_BANK_BYTES // pitch, 8 * max_tokens))
-    rounds = count_rounds(max_tokens, rows, nodes)
+    rounds = count_rounds(max_tokens, rows, settings.nodes)
+    if settings.device.type == "cpu":
+        rounds = max(rounds, min(_CPU_ROUNDS, max_tokens, max_tokens * pitch // CPU_ROUND_BYTES))
     round_tokens = max(1, ceil_div(max_tokens, rounds))
-    return Banks(rows, rounds, round_tokens, nodes * round_tokens)
+    return Banks(rows, rounds, round_tokens, settings.nodes * round_tokens)
 
 
 def _check_limits(settings: Settings, max_tokens: int, top_k: int) -> None:

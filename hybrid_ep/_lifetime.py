@@ -40,9 +40,9 @@ class Lifetime:
             if self._backend is None:
                 return
             self._backend = None
-            backend.windows.release()
             if self.rail:
                 self.rail.close()
+            backend.windows.release()
             atexit.unregister(self._exiting)
 
     def _dropped(self) -> None:

@@ -35,7 +35,7 @@ class TwoHops:
 
     def publish(self, signature: int, routing: Tensor, layout: Layout) -> Tables:
         barrier, planner, rail = self._backend.barrier, self._backend.rail_planner, self._rail
-        notes = self._send_notes(signature, None, opening=True)
+        notes = self._send_notes(signature, None)
         barrier.wait_done(signature)
         self._read_notes(notes, signature, None)
         # Planning lies on top of the slots, where a peer that is in a combine would be pushing.
@@ -43,10 +43,8 @@ class TwoHops:
         barrier.done()
         departures, letters = planner.split(routing, layout)
         arrived = torch.empty_like(letters)
-        transfer = rail.start(letters, arrived, [], [])
-        notes = self._send_notes(signature, None)
-        rail.finish(transfer)
-        self._read_notes(notes, signature, None)
+        rail.finish(rail.start(letters, arrived, [], []))
+        self._vouch(signature, None)
         barrier.wait_done(signature)
         tables: Tables = planner.join(departures, arrived, layout)
         barrier.ready(signature, None)
@@ -102,7 +100,7 @@ class TwoHops:
     ) -> None:
         barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
         rounds, pitch = tables.rounds, _pitch(tables, x, probs)
-        notes = self._send_notes(signature, tables, opening=True)
+        notes = self._send_notes(signature, tables)
         barrier.wait_done(signature)
         movers.stage(tables, rounds[0], pitch, x, probs)
         self._read_notes(notes, signature, tables)
@@ -111,14 +109,12 @@ class TwoHops:
             transfer = coming
             if this.number > 0:
                 barrier.wait_done(signature)
-            if this.last:
-                notes = self._send_notes(signature, tables)
-            else:
+            if not this.last:
                 movers.stage(tables, rounds[this.number + 1], pitch, x, probs)
                 coming = self._start(tables, rounds[this.number + 1], pitch, outward=True)
             rail.finish(transfer)
             if this.last:
-                self._read_notes(notes, signature, tables)
+                self._vouch(signature, tables)
             barrier.ready(signature, tables)
             pull(this, pitch)
             barrier.done()
@@ -136,7 +132,7 @@ class TwoHops:
     ) -> None:
         barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
         rounds, pitch = tables.rounds, _pitch(tables, rows, row_probs)
-        notes, transfer = self._send_notes(signature, tables, opening=True), None
+        notes, transfer = self._send_notes(signature, tables), None
         for this in rounds:
             barrier.wait_done(signature)
             movers.push(tables, this, pitch, rows, weights, row_probs)
@@ -149,15 +145,15 @@ class TwoHops:
                 rail.finish(earlier)
                 movers.sum_nodes(tables, rounds[this.number - 1], pitch, y, probs)
             if this.last:
-                notes = self._send_notes(signature, tables)
                 rail.finish(transfer)
-                self._read_notes(notes, signature, tables)
+                self._vouch(signature, tables)
                 movers.sum_nodes(tables, this, pitch, y, probs)
             barrier.done()
         barrier.rest()
 
     def leave(self, signature: int) -> None:
         self._rail.leave()
+        self._rail.finish_all()
         self._backend.barrier.leave(signature)
 
     def error(self) -> HybridEPError:
@@ -182,8 +178,12 @@ class TwoHops:
         with torch.inference_mode(False):
             return self._backend.view_window()
 
-    def _send_notes(self, signature: int, tables: Tables | None, *, opening: bool = False) -> Any:
-        self._backend.barrier.sign(signature, tables, self._notes_out, opening)
+    def _vouch(self, signature: int, tables: Tables | None) -> None:
+        """Only once the transfers have finished: an aborted one can look finished at both ends."""
+        self._read_notes(self._send_notes(signature, tables), signature, tables)
+
+    def _send_notes(self, signature: int, tables: Tables | None) -> Any:
+        self._backend.barrier.sign(signature, tables, self._notes_out)
         return self._rail.start(self._notes_out, self._notes_in, [], [])
 
     def _read_notes(self, transfer: Any, signature: int, tables: Tables | None) -> None:

@@ -23,6 +23,11 @@ class Windows:
         self.nbytes = 0
         self.base = memory.reserve(node_size * WINDOW_STRIDE)
 
+    @property
+    def first_nbytes(self) -> int:
+        """Of the allocation that each window started with."""
+        return self._mappings[0][1] if self._mappings else 0
+
     def address(self, position: int, offset: int = 0) -> int:
         return self.base + position * WINDOW_STRIDE + offset
 

@@ -20,7 +20,6 @@ def routes_of(routing):
 class Reference:
     def __init__(self, routings, num_experts, pad_multiples):
         self.tokens = [len(routing) for routing in routings]
-        self._matrices = {}
         by_expert = [[] for _ in range(num_experts)]
         for source, routing in enumerate(routings):
             for token, column, expert in routes_of(routing):
@@ -38,15 +37,19 @@ class Reference:
         """Which of the rank's rows are not padding."""
         return torch.tensor([origin is not None for origin in self.origins[rank]], dtype=torch.bool)
 
-    def matrix(self, rank, source):
-        if (rank, source) not in self._matrices:
-            tokens = [o[1] if o and o[0] == source else -1 for o in self.origins[rank]]
-            matches = torch.tensor(tokens).view(-1, 1) == torch.arange(self.tokens[source])
-            self._matrices[rank, source] = matches.double()
-        return self._matrices[rank, source]
+    def block(self, rank, source):
+        """The rank's rows that come from the source, and their part of the matrix."""
+        origins = self.origins[rank]
+        rows = [row for row, origin in enumerate(origins) if origin and origin[0] == source]
+        tokens = torch.tensor([origins[row][1] for row in rows]).view(-1, 1)
+        return rows, (tokens == torch.arange(self.tokens[source])).double()
 
     def dispatch(self, rank, xs):
-        return sum(self.matrix(rank, source) @ x.double() for source, x in enumerate(xs))
+        result = torch.zeros(len(self.origins[rank]), xs[0].shape[1], dtype=torch.float64)
+        for source, x in enumerate(xs):
+            rows, matrix = self.block(rank, source)
+            result[rows] = matrix @ x.double()
+        return result
 
     def dispatch_probs(self, rank, probs):
         lists = [theirs.double().tolist() for theirs in probs]
@@ -55,7 +58,8 @@ class Reference:
 
     def combine(self, rank, rows):
         """`rows` has every rank's."""
-        return sum(self.matrix(r, rank).T @ theirs.double() for r, theirs in enumerate(rows))
+        blocks = (self.block(theirs, rank) for theirs in range(len(rows)))
+        return sum(matrix.T @ rows[r][mine].double() for r, (mine, matrix) in enumerate(blocks))
 
     def return_probs(self, rank, row_probs, shape):
         """The inverse of `dispatch_probs`, with zeros where there is no route."""

@@ -39,6 +39,7 @@ def inputs_of(me, job):
 
 def buffer_of(me, job):
     me.use_rounds(1)
+    me.patch("hybrid_ep._layout.CPU_ROUND_BYTES", 2**62)  # the rounds of a GPU
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[job.dtype]
     sizes = {"hidden_size": job.hidden, "num_experts": job.experts, "top_k": job.top_k}
     return me.buffer(**sizes, max_tokens=job.tokens, dtype=dtype)
@@ -140,7 +141,7 @@ def test_our_memory(me):
 @pytest.mark.parametrize("ranks", [16, 32, 64, 128, 256])
 @pytest.mark.parametrize("tokens", [8, 128, 4096])
 def test_groups_too_large_to_run_have_the_librarys_layout(ranks, tokens):
-    shape = (7168, 256, 8, tokens, torch.bfloat16, torch.device("cpu"))
+    shape = (7168, 256, 8, tokens, torch.bfloat16, torch.device("cuda"))
     layout = lay_out(Settings(0, ranks, *shape, nodes=ranks // 8), tokens, 8, lambda *_: 0)
     cost = cost_model.hybrid_ep(Job(ranks, tokens=tokens), Machine())
     assert cost.rounds == layout.banks.rounds

@@ -13,6 +13,7 @@ import hybrid_ep
 from hybrid_ep import _failure, _layout, _limits
 
 from .cases import Case, Group, check_case
+from .programs import run_ranks
 
 BOTH = ["cuda-bulk", "cuda-plain"]
 BULK = ["cuda-bulk"]
@@ -136,6 +137,23 @@ def test_a_graph_outlives_growth(me):
         graph.replay()
         group.assert_dispatched(me.rank, rows, xs)
         assert torch.equal(y, 2 * x)
+
+
+@pytest.mark.ranks("2x1", backends=BULK)
+def test_a_capture_over_two_allocations_is_refused_between_nodes(me):
+    buffer = me.buffer(hidden_size=4096)
+    group, plan = check_case(me, Case(tokens=(300,)), buffer)
+    x = group.xs[me.rank].to(me.device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.mul_(1)
+        with pytest.raises(hybrid_ep.HybridEPError, match="NCCL_GRAPH_REGISTER=0"):
+            hybrid_ep.dispatch(x, plan)
+    check_case(me, Case(), buffer)
+
+
+@pytest.mark.gpu
+def test_exit_with_a_live_graph_between_nodes():
+    assert run_ranks(2, "tests/programs/keep_graph.py").stdout.count("replayed") == 2
 
 
 @pytest.mark.ranks(1, backends=BULK)

@@ -14,8 +14,8 @@ from hybrid_ep._network.engines import GlooEngine
 from hybrid_ep._network.roll_call import Answer, judge
 
 from .cases import Case, Group, check_case
-from .programs import run_python
-from .test_failures import assert_final
+from .programs import run_python, run_ranks
+from .test_failures import assert_final, interrupt_once
 
 ONE_MOVER = ["cpu", "cuda-bulk"]
 
@@ -192,6 +192,50 @@ def test_a_lost_store_is_still_a_timeout(me):
         with pytest.raises(PeerTimeout, match="so is the group's store"):
             group.plan(me, buffer)
     me.meet()
+
+
+@pytest.mark.ranks("2x1", backends=ONE_MOVER)
+def test_an_interrupt_leaves_no_transfer_running_in_a_freed_window(me):
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    if me.rank == 0:
+        interrupt_once(me.movers(buffer), "stage")
+        with pytest.raises(KeyboardInterrupt):
+            hybrid_ep.dispatch(x, plan)
+        assert not buffer._exchange._protocol._rail._unfinished
+        buffer.close()
+    me.meet()
+    check_case(me, Case())
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+@pytest.mark.parametrize("fault", ["aborted by the sender", "an old note"])
+def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
+    """NCCL's can, once it is aborted: the receiver is left with whatever was there before."""
+    me.use_rounds(1)
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    rail, finished = buffer._exchange._protocol._rail, []
+    me.patch(rail, "_stopped", lambda: 0)
+
+    def finish(transfer, _):
+        finished.append(transfer[0].wait())
+        if len(finished) == 2 and fault == "aborted by the sender" and me.rank == 1:
+            buffer._exchange.backend.failure.abandon = 1
+        if len(finished) < 3 or fault != "an old note":
+            transfer[2].copy_(transfer[1])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rail._engine, "finish", finish)
+        patch.setattr(rail._engine, "abort", lambda: None)
+        patch.setattr(rail._roll_call, "alarm", lambda _: None)
+        assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+        me.meet()
+
+
+def test_a_wrong_interface_is_named_at_once_through_a_store_over_tcp():
+    output = run_ranks(2, "tests/programs/wrong_interface.py").stdout
+    assert output.count("rank 1 could not connect") == 2 and "nowhere0" in output
 
 
 @pytest.mark.ranks("2x2", backends=["cpu"])

@@ -87,6 +87,11 @@ __device__ void differ(const BarrierParams& p, FailureKind kind, int peer, const
   fail(p, kind, peer);
 }
 
+// In lane 0. The host sets this before it aborts a transfer, which then looks finished.
+__device__ bool is_abandoned(const BarrierParams& p) {
+  return lane_id() == 0 && load_acquire(&p.failure->abandon);
+}
+
 // Tells the watchdog that the operation has got this far.
 __device__ void beat(const BarrierParams& p) {
   if (p.nodes > 1 && lane_id() == 0) p.failure->pulse = now_ns();
@@ -128,7 +133,7 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
       return false;
     }
     if (waited > kPatienceNs) {
-      if (__any_sync(kAllLanes, load_acquire(&p.failure->abandon))) {
+      if (__any_sync(kAllLanes, is_abandoned(p))) {
         leave_group(p);
         return false;
       }
@@ -177,22 +182,26 @@ __global__ void leave_kernel(const BarrierParams p) {
 __global__ void sign_kernel(const NoteParams params) {
   const BarrierParams& p = params.barrier;
   Control& mine = control_of(p, p.rank);
+  const uint64_t number = mine.notes + 1;
+  const bool failed = __any_sync(kAllLanes, mine.failed || is_abandoned(p));
   for (int node = lane_id(); node < p.nodes; node += 32) {
-    params.notes[node] = {p.signature, plan_of(p), mine.failed};
+    params.notes[node] = {p.signature, plan_of(p), failed ? 0 : number};
   }
-  if (params.opening && lane_id() == 0) p.failure->operations = ++mine.operations;
+  // Every lane has read the count by now.
+  __syncwarp();
+  if (lane_id() == 0) mine.notes = number, p.failure->operations = (number + 1) / 2;
   beat(p);
 }
 
 __global__ void compare_kernel(const NoteParams params) {
   const BarrierParams& p = params.barrier;
-  if (control_of(p, p.rank).failed) return;
-  // The host sets this before it aborts a transfer, which then looks finished.
-  bool broken = lane_id() == 0 && load_acquire(&p.failure->abandon);
+  const Control& mine = control_of(p, p.rank);
+  if (mine.failed) return;
+  bool broken = is_abandoned(p);
   int other = INT_MAX;
   for (int node = lane_id(); node < p.nodes; node += 32) {
     const RailNote note = params.notes[node];
-    broken |= note.failed != 0;
+    broken |= note.number != mine.notes;
     if (note.signature != p.signature || note.plan != plan_of(p)) other = min(other, node);
   }
   if (__any_sync(kAllLanes, broken)) return leave_group(p);

@@ -25,8 +25,8 @@ struct alignas(64) Mailbox {
 // The start of every window. The epoch lives here so that a graph's replay advances it.
 struct Control {
   uint64_t epoch;
-  uint64_t operations;  // see `Failure`
-  uint32_t failed;      // final: from here on, kernels write NaN to results and nothing to windows
+  uint64_t notes;   // sent so far: two for each operation
+  uint32_t failed;  // final: from here on, kernels write NaN to results and nothing to windows
   Mailbox from[kMaxNodeSize];
 };
 
@@ -61,13 +61,12 @@ struct BarrierParams {
 struct RailNote {
   uint64_t signature;
   uint64_t plan;
-  uint64_t failed;
+  uint64_t number;  // among the sender's notes, so that no old one can pass; 0 if it has failed
 };
 
 struct NoteParams {
   BarrierParams barrier;
   RailNote* notes;  // [nodes]
-  bool opening;
 };
 
 // Waits until every peer has finished reading the previous operation's data.
@@ -79,7 +78,7 @@ void done(const BarrierParams& params, const Launcher& launcher);
 // Announces that this rank has broken off an operation, and will make no more.
 void leave(const BarrierParams& params, const Launcher& launcher);
 
-// Writes this rank's notes. If they are `opening` an operation, the pulse starts.
+// Writes this rank's notes, and starts the pulse.
 void sign(const NoteParams& params, const Launcher& launcher);
 // Fails unless the rail's notes have arrived, healthy and for the same operation.
 void compare(const NoteParams& params, const Launcher& launcher);

@@ -36,6 +36,7 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
     with ours.buffer:
         section.times[ours.name] = _check_and_time(ours, inputs, expected, cluster)
         section.buffer_bytes = ours.buffer.nbytes
+        section.nodes = ours.buffer._exchange.settings.nodes
     for peer in PEERS:
         try:
             contender = peer(workload, cluster)

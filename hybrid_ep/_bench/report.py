@@ -14,12 +14,14 @@ class Section:
     times: dict[str, dict[str, float]] = field(default_factory=dict)  # contender, step: us
     skipped: dict[str, str] = field(default_factory=dict)  # contender: why
     buffer_bytes: int = 0
+    nodes: int = 1
     copy_microseconds: float | None = None
     copy_gigabytes_per_second: float | None = None
 
     def lines(self) -> list[str]:
         steps = list(next(iter(self.times.values())))
-        widths = [max(len(step), 8) + 3 for step in steps]
+        slowest = max(max(times.values()) for times in self.times.values())
+        widths = [max(len(step), len(f"{slowest:,.1f}"), 8) + 3 for step in steps]
 
         def row(name: str, cells: list[str]) -> str:
             return f"  {name:20}" + "".join(map(str.rjust, cells, widths))
@@ -33,7 +35,8 @@ class Section:
                 f"  A local copy of as many bytes: {self.copy_microseconds:,.1f} us, "
                 f"{self.copy_gigabytes_per_second:,.0f} GB/s read plus written."
             )
-        return [*lines, f"  buffer.nbytes: {self.buffer_bytes / 1e6:,.1f} MB."]
+        nodes = f" The ranks form {self.nodes} nodes." if self.nodes > 1 else ""
+        return [*lines, f"  buffer.nbytes: {self.buffer_bytes / 1e6:,.1f} MB.{nodes}"]
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -32,14 +32,18 @@ class _Mailbox(ctypes.Structure):
 
 
 class _Control(ctypes.Structure):
-    _fields_ = (("epoch", ctypes.c_uint64), ("mailboxes", _Mailbox * MAX_NODE_SIZE))
+    _fields_ = (
+        ("epoch", ctypes.c_uint64),
+        ("notes", ctypes.c_uint64),
+        ("mailboxes", _Mailbox * MAX_NODE_SIZE),
+    )
 
 
 class _Note(ctypes.Structure):
     _fields_ = (
         ("signature", ctypes.c_uint64),
         ("plan", ctypes.c_uint64),
-        ("failed", ctypes.c_uint64),
+        ("number", ctypes.c_uint64),
     )
 
 
@@ -86,16 +90,16 @@ class CpuBarrier:
         if not self._failure.kind:
             self._give_up(_LEFT, [self._rank], signature)
 
-    def sign(self, signature: int, tables: CpuTables | None, notes: Tensor, opening: bool) -> None:
-        self._notes(notes)[:] = [
-            _Note(signature, _identity(tables), self._failure.kind)
-        ] * self._nodes
-        self._failure.operations += opening
+    def sign(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
+        self._control.notes += 1
+        number = 0 if self._failure.kind or self._failure.abandon else self._control.notes
+        self._notes(notes)[:] = [_Note(signature, _identity(tables), number)] * self._nodes
+        self._failure.operations = (self._control.notes + 1) // 2
         self._failure.pulse = time.monotonic_ns()
 
     def compare(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
         arrived, plan = self._notes(notes), _identity(tables)
-        if self._failure.abandon or any(note.failed for note in arrived):
+        if self._failure.abandon or any(note.number != self._control.notes for note in arrived):
             self.leave(signature)
         for node, note in enumerate(arrived):
             if not self._failure.kind and (note.signature, note.plan) != (signature, plan):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import os
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -61,12 +62,25 @@ class CudaBackend:
         elif tables.stream != stream:
             # The plan may be dropped while this stream's kernels are still queued.
             tables.record_stream(torch.cuda.current_stream(self._device))
-        if self.queue.begin(stream) and tables is None:
+        if self.queue.begin(stream) and (objection := self._object_to_capture(tables)):
             self.queue.end()
-            raise HybridEPError(
+            raise HybridEPError(objection)
+
+    def _object_to_capture(self, tables: CudaTables | None) -> str | None:
+        if tables is None:
+            return (
                 "plan() makes the host wait for the counts, so it cannot be captured in a CUDA "
                 "graph. Make the plan before the capture."
             )
+        # NCCL registers a captured transfer's memory, and some versions take it for one allocation.
+        grown = tables.layout.banks and tables.layout.nbytes > self.windows.first_nbytes
+        if grown and os.environ.get("NCCL_GRAPH_REGISTER") != "0":
+            return (
+                "Between nodes, a plan made after the buffer has grown cannot be captured safely. "
+                "Build the buffer with enough max_tokens and top_k, or start the job with "
+                "NCCL_GRAPH_REGISTER=0."
+            )
+        return None
 
     def end(self) -> None:
         self.queue.end()
@@ -74,12 +88,17 @@ class CudaBackend:
     def wait_idle(self, seconds: float) -> bool:
         deadline, pause = time.monotonic() + seconds, 1e-5
         # Polling, so that Ctrl-C is heard.
-        while not self.queue.idle():
+        while not self.queue.idle() or self._replaying():
             if time.monotonic() > deadline:
                 return False
             time.sleep(pause)
             pause = min(2 * pause, 1e-3)
         return True
+
+    def _replaying(self) -> bool:
+        """Between nodes, a graph's operation needs the watchdog until it has finished."""
+        failure = self.failure
+        return bool(failure.pulse and not (failure.kind or failure.abandon))
 
     def drain(self) -> None:
         self.wait_idle(math.inf)  # the barriers' own timeouts bound it

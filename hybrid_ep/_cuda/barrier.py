@@ -35,11 +35,11 @@ class CudaBarrier:
     def leave(self, signature: int) -> None:
         self._queue.leave(self._setup, signature, 0)
 
-    def sign(self, signature: int, tables: CudaTables | None, notes: Tensor, opening: bool) -> None:
-        self._queue.sign(self._setup, signature, _identity(tables), notes.data_ptr(), opening)
+    def sign(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
+        self._queue.sign(self._setup, signature, _identity(tables), notes.data_ptr())
 
     def compare(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
-        self._queue.compare(self._setup, signature, _identity(tables), notes.data_ptr(), False)
+        self._queue.compare(self._setup, signature, _identity(tables), notes.data_ptr())
 
     def rest(self) -> None:
         self._queue.rest(self._setup, 0, 0)

@@ -6,6 +6,7 @@ The communicators are made directly on a store. `new_group` would need the whole
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -84,6 +85,7 @@ class GlooEngine:
 class NcclEngine:
     def __init__(self, store: dist.Store, settings: Settings) -> None:
         self._settings = settings
+        self._captured = False
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _NEVER
         options.is_high_priority_stream = True
@@ -92,7 +94,8 @@ class NcclEngine:
 
     def connect(self) -> None:
         """NCCL connects at the first transfer, and makes the host wait for its peers to do so."""
-        stream = torch.cuda.Stream(self._settings.device)
+        self._adopt_thread()
+        stream = torch.cuda.Stream()
         with torch.cuda.stream(stream):
             source = torch.empty(self._settings.nodes, dtype=torch.int64, device=stream.device)
             self.start(source, torch.empty_like(source), [], []).wait()
@@ -101,18 +104,30 @@ class NcclEngine:
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         if (group := self._group) is None:
             raise RuntimeError("the communicator was aborted")
+        self._captured |= torch.cuda.is_current_stream_capturing()
         return group.alltoall_base(target, source, received, sent)
 
     def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
         transfer.wait()  # the stream waits, not the host
 
     def abort(self) -> None:
+        self._adopt_thread()
         group, self._group = self._group, None
         group.abort()
 
     def close(self) -> None:
+        self._adopt_thread()
         group, self._group = self._group, None
-        (getattr(group, "shutdown", None) or group._shutdown)()  # public since torch 2.7
+        if self._captured:
+            # NCCL would wait for the graphs to go, usually until the interpreter is stopping, and
+            # a thread that comes back then aborts the process. So it is never destroyed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+        else:
+            (getattr(group, "shutdown", None) or group._shutdown)()  # public since torch 2.7
+
+    def _adopt_thread(self) -> None:
+        """A new thread is on card 0, and would leave a context there."""
+        torch.cuda.set_device(self._settings.device)
 
 
 @contextlib.contextmanager

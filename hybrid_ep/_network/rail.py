@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import HybridEPError, PeerTimeout
+from .._errors import HybridEPError
 from .._failure import Failure
 from .._rendezvous import Rendezvous
 from .._settings import Settings
-from .engines import Engine, GlooEngine, NcclEngine
+from .connect import connect
 from .roll_call import RollCall
 from .watchdog import Watchdog
 
@@ -26,7 +24,8 @@ class Rail:
         """Collective. Raises on every rank or on none."""
         assert rendezvous.store is not None
         self._failure = failure
-        self._engine = _connect(settings, rendezvous, rendezvous.store)
+        self._engine = connect(settings, rendezvous)
+        self._unfinished: dict[int, Any] = {}
         self._roll_call = RollCall(settings, dist.PrefixStore("roll", rendezvous.store), failure)
         self._watchdog = Watchdog(settings.timeout, failure, self._engine, self._roll_call)
 
@@ -35,10 +34,12 @@ class Rail:
         if self._stopped():
             return None
         try:
-            return self._engine.start(source, target, sent, received)
+            transfer = self._engine.start(source, target, sent, received)
         except RuntimeError as error:
             self._broke(error)
             return None
+        self._unfinished[id(transfer)] = transfer
+        return transfer
 
     def finish(self, transfer: Any) -> None:
         try:
@@ -46,6 +47,12 @@ class Rail:
                 self._engine.finish(transfer, self._stopped)
         except RuntimeError as error:
             self._broke(error)
+        self._unfinished.pop(id(transfer), None)
+
+    def finish_all(self) -> None:
+        """After `leave`, so that whoever waits for the stream also waits for these to stop."""
+        for transfer in list(self._unfinished.values()):
+            self.finish(transfer)
 
     def error(self) -> HybridEPError:
         """After a failure. Waits a few seconds at most for the group to agree on its cause."""
@@ -64,39 +71,3 @@ class Rail:
 
     def _broke(self, error: RuntimeError) -> None:
         self._roll_call.alarm(str(error).strip().partition("\n")[0])
-
-
-def _connect(settings: Settings, rendezvous: Rendezvous, store: dist.Store) -> Engine:
-    store = dist.PrefixStore(f"rail/{settings.position}", store)
-    engine_type = NcclEngine if settings.device.type == "cuda" else GlooEngine
-    engine: Engine = rendezvous.build(lambda: engine_type(store, settings))
-    outcome: list[Exception | None] = []
-
-    def connect() -> None:
-        try:
-            engine.connect()
-            outcome.append(None)
-        except Exception as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=connect, name="hybrid_ep connect", daemon=True)
-    thread.start()
-    deadline = time.monotonic() + settings.timeout
-    while thread.is_alive() and time.monotonic() < deadline:
-        thread.join(0.1)
-    problem = None
-    if reason := outcome[0] if outcome else f"no connection within {settings.timeout:g} s":
-        problem = (
-            f"rank {settings.rank} could not connect to the other nodes ({reason}). Check "
-            "NCCL_SOCKET_IFNAME and NCCL_IB_HCA, or on the CPU GLOO_SOCKET_IFNAME."
-        )
-    try:
-        rendezvous.settle(problem, "Buffer()")
-    except BaseException as error:
-        if problem is None:
-            engine.abort()
-        elif isinstance(error, PeerTimeout):
-            # Its peers were still trying to reach this rank.
-            raise HybridEPError(f"Buffer(): {problem}") from error
-        raise
-    return engine

@@ -126,7 +126,9 @@ class RollCall:
     def _await_alarm(self) -> Answer | None:
         answer = Answer(0, False)
         while True:
-            self._wake.wait(_POLL_SECONDS)
+            # A job that has destroyed its groups is ending, and its store may be gone.
+            if not self._wake.wait(_POLL_SECONDS) and not dist.is_initialized():
+                continue
             self._wake.clear()
             alarmed = self._alarmed
             if self._closing and not alarmed:
@@ -150,13 +152,18 @@ class RollCall:
         store.set("alarm", "")
         answer = answer._replace(network_error=self._network_error)
         store.set(f"answer/{rank}", json.dumps(answer))
-        keys = [f"answer/{peer}" for peer in range(self._settings.ranks)]
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        judging = store.add("answers", 1) == self._settings.ranks
+        deadline, elections = time.monotonic() + _ANSWER_SECONDS, 0
         while not store.check(["verdict"]):
             if self._closing:
                 return None
-            if store.check(keys) or time.monotonic() > deadline:
-                self._propose(judge([self._answer(key) for key in keys]))
+            # One rank reads the answers for all. It may die too, so another follows each second.
+            if time.monotonic() > deadline + elections:
+                elections += 1
+                judging |= store.add(f"judge/{elections}", 1) == 1
+            if judging:
+                peers = range(self._settings.ranks)
+                self._propose(judge([self._answer(f"answer/{peer}") for peer in peers]))
             else:
                 time.sleep(0.05)
         return Verdict(*json.loads(store.get("verdict")))

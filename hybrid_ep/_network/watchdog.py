@@ -30,8 +30,7 @@ class Watchdog:
         self._thread.start()
 
     def close(self) -> None:
-        """NCCL keeps a communicator until the graphs that captured it are gone, so the wait for
-        the engine is bounded."""
+        """The wait is bounded, since closing must need no peer."""
         self._closing.set()
         if self._thread is not threading.current_thread():
             self._thread.join(_CLOSING_SECONDS)

@@ -54,6 +54,11 @@ mtype:waits = {
 #include "memory.pml"
 #include "steps.pml"
 
+inline vouch(name) {
+    sign(CLOSING); start_notes(CLOSING)
+    finish_notes(name, CLOSING); compare(CLOSING)
+}
+
 inline dispatch() {
     sign(OPENING); start_notes(OPENING)
     wait_done(dispatch_first_done)
@@ -67,11 +72,11 @@ inline dispatch() {
         fi
         if
         :: c + 1 < rounds -> stage(c + 1); start_dispatch(c + 1)
-        :: else -> sign(CLOSING); start_notes(CLOSING)
+        :: else
         fi
         finish_dispatch(dispatch_round, c)
         if
-        :: c + 1 == rounds -> finish_notes(dispatch_closing_notes, CLOSING); compare(CLOSING)
+        :: c + 1 == rounds -> vouch(dispatch_closing_notes)
         :: else
         fi
         ready(dispatch_ready, c)
@@ -98,9 +103,8 @@ inline combine() {
         fi
         if
         :: c + 1 == rounds ->
-            sign(CLOSING); start_notes(CLOSING)
             finish_combine(combine_last_round, c)
-            finish_notes(combine_closing_notes, CLOSING); compare(CLOSING)
+            vouch(combine_closing_notes)
             sum_nodes(c)
         :: else
         fi
@@ -117,9 +121,8 @@ inline plan() {
     finish_notes(plan_opening_notes, OPENING); compare(OPENING)
     ready(plan_first_ready, 0); done()
     split(); start_letters()
-    sign(CLOSING); start_notes(CLOSING)
     finish_letters(plan_letters)
-    finish_notes(plan_closing_notes, CLOSING); compare(CLOSING)
+    vouch(plan_closing_notes)
     wait_done(plan_second_done)
     join()
     ready(plan_second_ready, 1)
