@@ -211,7 +211,7 @@ class Backend(Protocol[T]):
     def rail_movers(self) -> RailMovers[T]: ...
 
     def view_window(self) -> Tensor:
-        """This rank's window as it is now, in bytes."""
+        """This rank's window as it is now, in bytes. It outlasts the caller's inference mode."""
 
     def begin(self, tables: T | None) -> None:
         """Starts an operation, after the one before. `tables` is None for making a plan."""

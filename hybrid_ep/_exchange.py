@@ -37,7 +37,8 @@ class Exchange:
             self.layout = self._allocate(settings.max_tokens, settings.top_k, "Buffer()")
             self._protocol: OneHop | TwoHops = OneHop(settings, backend)
             if settings.nodes > 1:
-                self._lifetime.rail = rail = Rail(settings, rendezvous, backend.failure)
+                rail = Rail(settings, rendezvous, backend.failure, backend.view_window())
+                self._lifetime.rail = rail
                 self._protocol = TwoHops(settings, backend, rail)
         except BaseException:
             self._lifetime.end()

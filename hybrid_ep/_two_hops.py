@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ._backend import Backend, Demand, Tables
 from ._errors import HybridEPError
-from ._layout import NOTE_BYTES, NOTES_OFFSET, ROWS_OFFSET, Layout, bank_pitch
+from ._layout import ROWS_OFFSET, Layout, bank_pitch
 from ._network import Rail
 from ._rounds import Round, list_rounds
 from ._settings import Settings
@@ -29,9 +29,7 @@ class TwoHops:
         self._settings = settings
         self._backend = backend
         self._rail = rail
-        self._window = self._view_window()
-        notes = self._window[NOTES_OFFSET:][: 2 * settings.nodes * NOTE_BYTES]
-        self._notes_out, self._notes_in = notes.chunk(2)
+        self._window = backend.view_window()
 
     def publish(self, signature: int, routing: Tensor, layout: Layout) -> Tables:
         barrier, planner, rail = self._backend.barrier, self._backend.rail_planner, self._rail
@@ -162,7 +160,7 @@ class TwoHops:
     def _start(self, tables: Tables, this: Round, pitch: int, *, outward: bool) -> Any:
         """Outward is from the packed bank to the rail's relayed banks."""
         if len(self._window) < tables.layout.nbytes:
-            self._window = self._view_window()
+            self._window = self._backend.view_window()
         sent = [count * pitch for count in this.sent]
         received = [count * pitch for count in this.received]
         at = ROWS_OFFSET + tables.banks.packed_row(this.number) * pitch
@@ -173,22 +171,17 @@ class TwoHops:
             return self._rail.start(packed, relayed, sent, received)
         return self._rail.start(relayed, packed, received, sent)
 
-    def _view_window(self) -> Tensor:
-        # Made in inference mode, it could not be written once the caller has left that.
-        with torch.inference_mode(False):
-            return self._backend.view_window()
-
     def _vouch(self, signature: int, tables: Tables | None) -> None:
         """Only once the transfers have finished: an aborted one can look finished at both ends."""
         self._read_notes(self._send_notes(signature, tables), signature, tables)
 
     def _send_notes(self, signature: int, tables: Tables | None) -> Any:
-        self._backend.barrier.sign(signature, tables, self._notes_out)
-        return self._rail.start(self._notes_out, self._notes_in, [], [])
+        self._backend.barrier.sign(signature, tables, self._rail.notes_out)
+        return self._rail.start(self._rail.notes_out, self._rail.notes_in, [], [])
 
     def _read_notes(self, transfer: Any, signature: int, tables: Tables | None) -> None:
         self._rail.finish(transfer)
-        self._backend.barrier.compare(signature, tables, self._notes_in)
+        self._backend.barrier.compare(signature, tables, self._rail.notes_in)
 
 
 def _pitch(tables: Tables, matrix: Tensor, probs: Tensor | None) -> int:

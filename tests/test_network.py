@@ -240,7 +240,7 @@ def test_a_wrong_interface_is_named_at_once_through_a_store_over_tcp():
 
 @pytest.mark.ranks("2x2", backends=["cpu"])
 def test_a_network_that_cannot_connect_is_named_on_every_rank(me):
-    def refuse(_):
+    def refuse(*_):
         raise RuntimeError("no route to host")
 
     if me.rank % 2:

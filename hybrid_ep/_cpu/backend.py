@@ -31,6 +31,7 @@ class CpuBackend:
     def open_memory(device: torch.device) -> SharedMemory:
         return SharedMemory()
 
+    @torch.inference_mode(False)
     def view_window(self) -> Tensor:
         return view(self.windows.address(self._position), torch.uint8, self.windows.nbytes)
 

@@ -13,6 +13,8 @@ from torch import Tensor
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
+_MADV_HUGEPAGE = 14
+_HUGE_PAGE_BYTES = 2**21
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Python's mmap cannot choose the address, and conda's Python has no os.memfd_create.
@@ -71,6 +73,14 @@ def view(address: int, dtype: torch.dtype, *shape: int) -> Tensor:
     if not nbytes:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=dtype).view(shape)
+
+
+def prefer_huge_pages(result: Tensor) -> None:
+    """Before its first write. A large result costs more in small pages' faults than in copying."""
+    if result.nbytes >= 2 * _HUGE_PAGE_BYTES:
+        skipped = -result.data_ptr() % mmap.PAGESIZE
+        whole_pages = (result.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(result.data_ptr() + skipped, whole_pages, _MADV_HUGEPAGE)
 
 
 def _map(address: int | None, nbytes: int, access: int, flags: int, descriptor: int = -1) -> int:

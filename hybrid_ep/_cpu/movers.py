@@ -41,7 +41,7 @@ class CpuMovers:
     ) -> None:
         if poison_if_failed(self._failure, rows, row_probs):
             return
-        move.zero_padding(tables.padding, rows, row_probs)
+        move.start_results(tables.padding, rows, row_probs)
         for source, arrivals in enumerate(tables.arrivals):
             move.scatter(self._tokens(source, tables, x), arrivals, rows)
             if probs is None or row_probs is None:
@@ -64,7 +64,7 @@ class CpuMovers:
     ) -> None:
         if poison_if_failed(self._failure, rows, dots):
             return
-        move.zero_padding(tables.padding, rows, dots)
+        move.start_results(tables.padding, rows, dots)
         for source, arrivals in enumerate(tables.arrivals):
             tokens = self._tokens(source, tables, x)
             move.scatter_weighted(tokens, arrivals, weights, rows, saved_rows, dots)

@@ -45,7 +45,7 @@ class CpuRailMovers:
         if poison_if_failed(self._failure, rows, row_probs):
             return
         if this.number == 0:
-            move.zero_padding(tables.padding, rows, row_probs)
+            move.start_results(tables.padding, rows, row_probs)
         for _, arrivals, bank in self._relays(tables, this, pitch):
             move.scatter(_rows(bank, rows), arrivals, rows)
             if row_probs is not None:
@@ -66,7 +66,7 @@ class CpuRailMovers:
         if poison_if_failed(self._failure, rows, dots):
             return
         if this.number == 0:
-            move.zero_padding(tables.padding, rows, dots)
+            move.start_results(tables.padding, rows, dots)
         for _, arrivals, bank in self._relays(tables, this, pitch):
             move.scatter_weighted(_rows(bank, rows), arrivals, weights, rows, saved_rows, dots)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._failure import Failure
+from .memory import prefer_huge_pages
 from .planner import Arrivals
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,7 +29,9 @@ def poison_if_failed(failure: Failure, *results: Tensor | None) -> bool:
     return True
 
 
-def zero_padding(padding: Tensor, rows: Tensor, scalars: Tensor | None) -> None:
+def start_results(padding: Tensor, rows: Tensor, scalars: Tensor | None) -> None:
+    """Zeroes the padding."""
+    prefer_huge_pages(rows)
     rows[padding] = 0
     if scalars is not None:
         bits(scalars)[padding] = 0

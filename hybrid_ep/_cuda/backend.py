@@ -50,6 +50,7 @@ class CudaBackend:
         with _starting_on(device):
             return _Memory(device.index)
 
+    @torch.inference_mode(False)
     def view_window(self) -> Tensor:
         data = (self.windows.address(self._position), False)
         array = {"shape": (self.windows.nbytes,), "typestr": "|u1", "data": data, "version": 2}

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from .._rendezvous import Rendezvous
 from .._settings import Settings
@@ -15,7 +16,7 @@ from .engines import Engine, GlooEngine, NcclEngine
 _BROKEN = "could not connect"
 
 
-def connect(settings: Settings, rendezvous: Rendezvous) -> Engine:
+def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: Tensor) -> Engine:
     """Collective. Raises on every rank or on none."""
     store = rendezvous.store
     assert store is not None
@@ -27,7 +28,7 @@ def connect(settings: Settings, rendezvous: Rendezvous) -> Engine:
 
     def attempt() -> None:
         try:
-            engine.connect()
+            engine.connect(source, target)
             outcome.append(None)
         except Exception as error:
             outcome.append(error)

@@ -26,8 +26,9 @@ _NEVER = timedelta(days=10)
 class Engine(Protocol):
     """All-to-all transfers of bytes among a rail, in node order. Failures are RuntimeError."""
 
-    def connect(self) -> None:
-        """Collective. May block for good, so it is called on a thread of its own."""
+    def connect(self, source: Tensor, target: Tensor) -> None:
+        """Collective. May block for good, so it is called on a thread of its own. It may try a
+        transfer between these two."""
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         """Follows the steps so far, and runs beside later ones. Empty lists mean equal parts."""
@@ -47,7 +48,7 @@ class GlooEngine:
         self._store = store
         self._settings = settings
 
-    def connect(self) -> None:
+    def connect(self, source: Tensor, target: Tensor) -> None:
         settings = self._settings
         self._group: Any = dist.ProcessGroupGloo(self._store, settings.node, settings.nodes, _NEVER)
 
@@ -92,13 +93,13 @@ class NcclEngine:
         with _errors_left_to_us():
             self._group: Any = dist.ProcessGroupNCCL(store, settings.node, settings.nodes, options)
 
-    def connect(self) -> None:
+    def connect(self, source: Tensor, target: Tensor) -> None:
         """NCCL connects at the first transfer, and makes the host wait for its peers to do so."""
         self._adopt_thread()
+        # Allocate nothing here: torch would keep a block of its cache for this stream.
         stream = torch.cuda.Stream()
         with torch.cuda.stream(stream):
-            source = torch.empty(self._settings.nodes, dtype=torch.int64, device=stream.device)
-            self.start(source, torch.empty_like(source), [], []).wait()
+            self.start(source, target, [], []).wait()
         stream.synchronize()
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._errors import HybridEPError
 from .._failure import Failure
+from .._layout import NOTE_BYTES, NOTES_OFFSET
 from .._rendezvous import Rendezvous
 from .._settings import Settings
 from .connect import connect
@@ -20,11 +21,15 @@ class Rail:
     """A transfer that fails raises nothing, and leaves anything in its target. It sets
     `failure.abandon` first, which the barrier's next `compare` turns into a failure."""
 
-    def __init__(self, settings: Settings, rendezvous: Rendezvous, failure: Failure) -> None:
+    def __init__(
+        self, settings: Settings, rendezvous: Rendezvous, failure: Failure, window: Tensor
+    ) -> None:
         """Collective. Raises on every rank or on none."""
         assert rendezvous.store is not None
         self._failure = failure
-        self._engine = connect(settings, rendezvous)
+        notes = window[NOTES_OFFSET:][: 2 * settings.nodes * NOTE_BYTES]
+        self.notes_out, self.notes_in = notes.chunk(2)
+        self._engine = connect(settings, rendezvous, self.notes_out, self.notes_in)
         self._unfinished: dict[int, Any] = {}
         self._roll_call = RollCall(settings, dist.PrefixStore("roll", rendezvous.store), failure)
         self._watchdog = Watchdog(settings.timeout, failure, self._engine, self._roll_call)
