@@ -81,7 +81,8 @@ class Group:
         assert_rounded(y, right, self.case.dtype, magnitude, terms, roundings=self._roundings)
 
     def _random(self, shape, dtype):
-        return torch.randn(shape, generator=self._generator, dtype=torch.float64).to(dtype)
+        drawn = torch.promote_types(dtype, torch.float32)
+        return torch.randn(shape, generator=self._generator, dtype=drawn).to(dtype)
 
     def _routing(self, rank):
         case, experts = self.case, self.num_experts

@@ -1,6 +1,7 @@
 """A set of worker processes, started once, that run test bodies as the ranks of a group."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import multiprocessing
@@ -147,9 +148,17 @@ class Ranks:
             self._workers.append((process, ours))
 
 
+def _keep_freed_memory():
+    """Or glibc hands every large tensor back, and the tests spend their time in page faults."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def _serve(rank, pipe, folder, world_size, device_type, prepare, nccl):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
+    _keep_freed_memory()
     device = torch.device("cpu")
     if device_type == "cuda":
         if torch.cuda.device_count() < world_size:
