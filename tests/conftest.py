@@ -4,7 +4,8 @@
     def test_something(me): ...
 
 A number is one node of so many ranks, and "3x2" is three nodes of two. `NODES` are the groups of
-several nodes that every test of results runs on. `backends=` on the marker narrows the back ends.
+several nodes that every test of results runs on. `backends=` on the marker narrows the back ends, and
+`slow=` names the groups that CI leaves out.
 """
 
 import importlib.util
@@ -38,11 +39,14 @@ def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("ranks")
     names = marker.kwargs.get("backends", BACKENDS) if marker else BACKENDS
 
-    def case(value, name, label):
-        return pytest.param(value, id=label, marks=[] if name == "cpu" else pytest.mark.gpu)
+    slow = marker.kwargs.get("slow", ()) if marker else ()
+
+    def case(value, name, label, shape=None):
+        marks = [pytest.mark.gpu] * (name != "cpu") + [pytest.mark.slow] * (shape in slow)
+        return pytest.param(value, id=label, marks=marks)
 
     if "me" in metafunc.fixturenames:
-        cases = [case((n, shape), n, f"{n}-{shape}") for n in names for shape in marker.args]
+        cases = [case((n, shape), n, f"{n}-{shape}", shape) for n in names for shape in marker.args]
         metafunc.parametrize("me", cases)
     elif "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", [case(name, name, name) for name in names])

@@ -93,10 +93,14 @@ def check_any_case(me, case, num_sms, grows):
     check_case(me, case, case.buffer(me, num_sms=num_sms, **small))
 
 
-@pytest.mark.parametrize("shape", [1, 2, 4, 8, *NODES])
-def test_random_cases(run, backend, shape):
+@pytest.mark.parametrize(
+    ("shape", "examples"),
+    [(1, 60), (2, 30), (4, 15), (8, 12), ("2x2", 12)]
+    + [pytest.param(shape, 12, marks=pytest.mark.slow) for shape in NODES[1:]],
+)
+def test_random_cases(run, backend, shape, examples):
     @settings(
-        max_examples={1: 60, 2: 30, 4: 15}.get(shape, 12),
+        max_examples=examples,
         derandomize=True,
         database=None,
         deadline=None,
@@ -147,7 +151,7 @@ STRIDES = {
 }
 
 
-@pytest.mark.ranks(1, 2, *NODES)
+@pytest.mark.ranks(1, 2, *NODES, slow=NODES[1:])
 @pytest.mark.parametrize("strides", STRIDES)
 def test_any_strides(me, strides):
     def strided(tensor):
