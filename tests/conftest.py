@@ -4,8 +4,8 @@
     def test_something(me): ...
 
 A number is one node of so many ranks, and "3x2" is three nodes of two. `NODES` are the groups of
-several nodes that every test of results runs on. `backends=` on the marker narrows the back ends, and
-`slow=` names the groups that CI leaves out.
+several nodes that every test of results runs on. `backends=` on the marker narrows the back ends,
+and `slow=` names the groups that CI leaves out.
 """
 
 import importlib.util
