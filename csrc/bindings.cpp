@@ -46,7 +46,7 @@ Matrix matrix(Tuple tuple) {
 
 Table table(Tuple tuple) {
   Fields next(tuple);
-  return {next, next, next, next};
+  return {next, next, next, next, next};
 }
 
 Weights weights(Tuple tuple) {
@@ -56,7 +56,7 @@ Weights weights(Tuple tuple) {
 
 Guard guard(Tuple tuple) {
   Fields next(tuple);
-  return {next, {next, next}, {next, next}};
+  return {next, {next, next, next}, {next, next, next}};
 }
 
 Probs probs(Tuple tuple) {
@@ -80,6 +80,24 @@ Letters letters(Tuple tuple) {
   return {next, next};
 }
 
+PublishParams publish(const PlanContext& context, Tuple source, Tuple fields) {
+  if (source.empty()) return {context, {}, nullptr, nullptr};
+  Fields next(fields);
+  return {context, routing(source), next, next};
+}
+
+CountParams count(const PlanContext& context, Tuple fields) {
+  Fields next(fields);
+  return {context, {next, next, next},       next, next, next,
+          next,    {next, next, next, next}, next, next, next,
+          next};
+}
+
+FillParams fill(const PlanContext& context, Tuple fields) {
+  Fields next(fields);
+  return {context, {next, next, next}, next, next, next, next, next, next, next, next};
+}
+
 // A launch blocks once the device's queue is full, and the watchdog needs the GIL to free it.
 template <typename Params>
 void launch(const Queue& queue, void (*launcher)(const Params&, const Launcher&),
@@ -91,9 +109,8 @@ void launch(const Queue& queue, void (*launcher)(const Params&, const Launcher&)
 ScatterParams scatter(Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
                       Tuple padding, Tuple side, Tuple results) {
   Fields next(padding);
-  return {table(work),   {matrix(local), matrix(windows)},
-          matrix(out),   row_bytes,
-          {next, next},  probs(side),
+  return {table(work),   {matrix(local), matrix(windows)}, matrix(out),
+          row_bytes,     {next, next, next, next},         probs(side),
           guard(results)};
 }
 
@@ -142,7 +159,8 @@ void bind_rail_planning(py::module_& module, py::class_<Queue>& queue) {
           "split_routes",
           [](const Queue& self, const PlanContext& context, Tuple source, Tuple out, Tuple fields) {
             Fields next(fields);
-            launch(self, split_routes, {context, routing(source), letters(out), next, next, next});
+            launch(self, split_routes,
+                   {context, routing(source), letters(out), next, next, next, next});
           })
       .def("join_routes",
            [](const Queue& self, const PlanContext& context, Tuple sent, Tuple received,
@@ -151,10 +169,10 @@ void bind_rail_planning(py::module_& module, py::class_<Queue>& queue) {
              launch(self, join_routes,
                     {context, letters(sent), letters(received), next, next, next});
            })
-      .def("mark_rounds",
-           [](const Queue& self, const PlanContext& context, Tuple received, int width) {
-             launch(self, mark_rounds, {context, letters(received), width});
-           });
+      .def("mark_rounds", [](const Queue& self, const PlanContext& context, Tuple received,
+                             int width, bool is_static) {
+        launch(self, mark_rounds, {context, letters(received), width, is_static});
+      });
 }
 
 void bind_planning(py::module_& module, py::class_<Queue>& queue) {
@@ -163,33 +181,24 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
   });
   py::class_<PlanContext>(module, "PlanContext").def(py::init([](Tuple fields, Tuple region) {
     Fields next(fields), size(region);
-    return PlanContext{next,
-                       next,
-                       next,
-                       next,
-                       next,
-                       next,
-                       next,
-                       next,
-                       next,
-                       next,
-                       PlanRegion{size, size, size, size, size}};
+    const PlanRegion parts{size, size, size, size, size};
+    return PlanContext{next, next, next, next, next, next, next, next, next, next, next, parts};
   }));
   queue
       .def("publish_routes",
            [](const Queue& self, const PlanContext& context, Tuple source, Tuple fields) {
-             Fields next(fields);
-             launch(self, publish_routes, {context, routing(source), next, next});
+             launch(self, publish_routes, publish(context, source, fields));
            })
-      .def("count_rows",
-           [](const Queue& self, const PlanContext& context, Tuple fields) {
-             Fields next(fields);
-             launch(self, count_rows, {context, next, next, next, next, next, next, next, next});
-           })
-      .def("fill_tables",
-           [](const Queue& self, const PlanContext& context, Tuple fields) {
-             Fields next(fields);
-             launch(self, fill_tables, {context, next, next, next, next, next, next, next, next});
+      .def("count_rows", [](const Queue& self, const PlanContext& context,
+                            Tuple fields) { launch(self, count_rows, count(context, fields)); })
+      .def("fill_tables", [](const Queue& self, const PlanContext& context,
+                             Tuple fields) { launch(self, fill_tables, fill(context, fields)); })
+      .def("complete_plan",
+           [](const Queue& self, const PlanContext& context, Tuple source, Tuple published,
+              Tuple counted, Tuple filled) {
+             launch(self, complete_plan,
+                    {publish(context, source, published), count(context, counted),
+                     fill(context, filled)});
            })
       .def(
           "await_report",
@@ -207,6 +216,19 @@ void bind_movers(py::class_<Queue>& queue) {
               Tuple padding, Tuple side, Tuple results) {
              launch(self, scatter_rows,
                     scatter(work, local, windows, out, row_bytes, padding, side, results));
+           })
+      .def("scatter_rows_fp8",
+           [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+              Tuple padding, Tuple side, Tuple results, Tuple fields) {
+             Fields next(fields);
+             launch(self, scatter_rows_fp8,
+                    {scatter(work, local, windows, out, row_bytes, padding, side, results),
+                     next,
+                     next,
+                     next,
+                     next,
+                     {next, next},
+                     {next, next, next}});
            })
       .def("scatter_rows_weighted",
            [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
@@ -243,6 +265,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("CONTROL_BYTES") = sizeof(Control);
   module.attr("FAILED_OFFSET") = offsetof(Control, failed);
   module.attr("FAILURE_BYTES") = sizeof(Failure);
+  module.attr("BLOCK_VALUES") = kBlockValues;
   module.attr("REPORT_BYTES") = sizeof(Report);
 
   bind_memory(module);
@@ -251,6 +274,7 @@ PYBIND11_MODULE(_C, module) {
       .def("begin", &Queue::begin, py::call_guard<py::gil_scoped_release>())
       .def("end", &Queue::end, py::call_guard<py::gil_scoped_release>())
       .def("idle", &Queue::idle)
+      .def("knob", [](Queue& self, int i, int v) { self.launcher.knobs[i] = v; })
       .def_readonly("was_captured", &Queue::was_captured)
       .def_property(
           "bulk", [](const Queue& self) { return self.launcher.bulk; },

@@ -16,7 +16,8 @@ constexpr int64_t kWindowStride = int64_t{1} << 36;
 // In place of a rank: the caller's own tensor, not a window.
 constexpr int kLocal = -1;
 
-// A term of a sum is a row (>= 0), slot s of this rank's window (~s), or nothing.
+// A term of a sum is a row (>= 0), slot s of this rank's window (~s), or nothing. A route that a
+// static plan has dropped keeps its entry, with this for its row.
 constexpr int kNoTerm = INT_MIN;
 
 // One token's visit to this rank.
@@ -33,12 +34,19 @@ struct alignas(8) Origin {
   int index;  // the route in the source's window; for kLocal, the cell of `probs`
 };
 
+// A stretch of one of a plan's tables. It is on the device, as the host may never learn it.
+struct Range {
+  int begin;
+  int end;
+};
+
 // A mover's work list. Without `items`, item i is local token i with entries [i * width, +width).
 // Without `entries`, entry e is row e. An entry of kNoTerm is skipped.
 struct Table {
   const Item* items;
+  const Range* range;  // of `items`
   const int* entries;
-  int count;
+  int count;  // with `items`, only a bound
   int width;
 };
 

@@ -13,14 +13,15 @@ CONTROL_BYTES: int
 FAILED_OFFSET: int
 FAILURE_BYTES: int
 REPORT_BYTES: int
+BLOCK_VALUES: int
 
-_Table: TypeAlias = tuple[int, int, int, int]
+_Table: TypeAlias = tuple[int, int, int, int, int]
 _Matrix: TypeAlias = tuple[int, int]
 _Weights: TypeAlias = tuple[int, int]
-_Padding: TypeAlias = tuple[int, int]
-_Guard: TypeAlias = tuple[int, int, int, int, int]
+_Padding: TypeAlias = tuple[int, int, int, int]
+_Guard: TypeAlias = tuple[int, ...]
 _Probs: TypeAlias = tuple[int, ...]  # empty for none
-_Routing: TypeAlias = tuple[int, int, int, int, int, int, int]
+_Routing: TypeAlias = tuple[int, ...]  # empty for none
 _Letters: TypeAlias = tuple[int, int]
 _Fields: TypeAlias = tuple[int, ...]  # the rest of a kernel's struct
 _BarrierSetup: TypeAlias = tuple[int, ...]  # BarrierParams less signature and plan
@@ -68,12 +69,23 @@ class Queue:
     def join_routes(
         self, context: PlanContext, sent: _Letters, received: _Letters, fields: _Fields, /
     ) -> None: ...
-    def mark_rounds(self, context: PlanContext, received: _Letters, width: int, /) -> None: ...
+    def mark_rounds(
+        self, context: PlanContext, received: _Letters, width: int, is_static: bool, /
+    ) -> None: ...
     def publish_routes(
         self, context: PlanContext, routing: _Routing, fields: _Fields, /
     ) -> None: ...
     def count_rows(self, context: PlanContext, fields: _Fields, /) -> None: ...
     def fill_tables(self, context: PlanContext, fields: _Fields, /) -> None: ...
+    def complete_plan(
+        self,
+        context: PlanContext,
+        routing: _Routing,
+        publish: _Fields,
+        count: _Fields,
+        fill: _Fields,
+        /,
+    ) -> None: ...
     def await_report(self, report: int, ticket: int, failure: int, /) -> bool: ...
     def scatter_rows(
         self,
@@ -85,6 +97,19 @@ class Queue:
         padding: _Padding,
         probs: _Probs,
         guard: _Guard,
+        /,
+    ) -> None: ...
+    def scatter_rows_fp8(
+        self,
+        table: _Table,
+        local: _Matrix,
+        windows: _Matrix,
+        out: _Matrix,
+        row_bytes: int,
+        padding: _Padding,
+        probs: _Probs,
+        guard: _Guard,
+        fields: _Fields,
         /,
     ) -> None: ...
     def scatter_rows_weighted(

@@ -2,7 +2,7 @@
 
 from ._buffer import Buffer
 from ._errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
-from ._functions import combine, dispatch
+from ._functions import combine, dispatch, dispatch_quantized
 from ._plan import Plan
 from ._version import __version__
 
@@ -16,4 +16,5 @@ __all__ = [
     "__version__",
     "combine",
     "dispatch",
+    "dispatch_quantized",
 ]

@@ -11,24 +11,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._limits import MAX_CELLS
+from ._limits import MAX_CAPACITY, MAX_CELLS, MAX_PAD_MULTIPLE, MAX_SCALES
 from ._settings import Settings
-from ._signature import TYPE_CODES
+from ._signature import FLOAT_TYPES, PROBS_TYPES
+from ._tables import Request
 
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _ROW_TYPES = {"cuda": FLOAT_TYPES[:3], "cpu": FLOAT_TYPES}
 _ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
 
 
 def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
-    number = operator.index(value)
+    # Converting a size that the compiler holds as a symbol would fix its value.
+    number = value if type(value) is int else operator.index(value)
     if number < lowest:
         raise ValueError(f"{name} must be at least {lowest}, not {number}.")
     if highest is not None and number > highest:
         raise ValueError(f"{name} is {number:,}, past the limit of {highest:,}.")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
 
 
 def seconds(name: str, value: Any) -> float:
@@ -71,7 +78,46 @@ def check_row_type(name: str, dtype: Any, device: torch.device) -> None:
     _check_type(name, dtype, _ROW_TYPES[device.type])
 
 
-def check_routing(routing: Any, settings: Settings) -> None:
+def plan_request(
+    routing: Any,
+    pad_multiple: Any,
+    capacity: Any,
+    expert_capacity: Any,
+    zero_unused: Any,
+    settings: Settings,
+) -> Request:
+    _check_routing(routing, settings)
+    tokens, columns = routing.shape
+    is_map = routing.dtype is torch.bool
+    pad_multiple = integer("pad_multiple", pad_multiple, 1, MAX_PAD_MULTIPLE)
+    zero_unused = flag("zero_unused", zero_unused)
+    if capacity is None and expert_capacity is None:
+        return Request(tokens, columns, int(is_map), pad_multiple)
+    if capacity is not None and expert_capacity is not None:
+        raise ValueError("Give capacity or expert_capacity, not both.")
+    if capacity is None:
+        experts = settings.local_experts
+        each = _capacity("expert_capacity", expert_capacity, pad_multiple, MAX_CAPACITY // experts)
+        rows = each * experts
+    else:
+        each, rows = -1, _capacity("capacity", capacity, pad_multiple, MAX_CAPACITY)
+    if tokens > settings.max_tokens or (columns > settings.top_k and not is_map):
+        raise ValueError(
+            f"A static plan keeps to the buffer's max_tokens={settings.max_tokens} and "
+            f"top_k={settings.top_k} as it was built, but the routing is [{tokens}, {columns}]. "
+            "Build the buffer with room for it."
+        )
+    return Request(tokens, columns, int(is_map), pad_multiple, rows, each, int(zero_unused))
+
+
+def _capacity(name: str, value: Any, pad_multiple: int, highest: int) -> int:
+    capacity = integer(name, value, 0, highest)
+    if capacity % pad_multiple:
+        raise ValueError(f"{name}={capacity} must be a multiple of pad_multiple={pad_multiple}.")
+    return capacity
+
+
+def _check_routing(routing: Any, settings: Settings) -> None:
     _check_tensor("routing", routing, settings, _ROUTING_TYPES)
     if routing.dim() != 2:
         raise ValueError(
@@ -89,8 +135,10 @@ def check_routing(routing: Any, settings: Settings) -> None:
         )
 
 
-def check_matrix(name: str, matrix: Any, length: int, unit: str, settings: Settings) -> None:
-    _check_tensor(name, matrix, settings, _ROW_TYPES[settings.device.type])
+def check_matrix(
+    name: str, matrix: Any, length: int, unit: str, settings: Settings, *, any_type: bool = False
+) -> None:
+    _check_tensor(name, matrix, settings, None if any_type else _ROW_TYPES[settings.device.type])
     shape = matrix.shape
     if len(shape) != 2 or shape[0] != length:
         raise ValueError(
@@ -105,8 +153,19 @@ def check_matrix(name: str, matrix: Any, length: int, unit: str, settings: Setti
         )
 
 
-def check_probs(probs: Any, routing_shape: torch.Size, settings: Settings) -> None:
-    _check_tensor("probs", probs, settings, TYPE_CODES)
+def check_scales(scales: Any, tokens: int, settings: Settings) -> None:
+    _check_tensor("scales", scales, settings, None)
+    if scales.dim() != 2 or scales.shape[0] != tokens:
+        raise ValueError(
+            f"scales must be [{tokens}, any width], as the plan has {tokens} tokens, but its shape "
+            f"is {list(scales.shape)}."
+        )
+    if scales.shape[1] > MAX_SCALES:
+        raise ValueError(f"{scales.shape[1]:,} scales a token is past the limit of {MAX_SCALES:,}.")
+
+
+def check_probs(probs: Any, routing_shape: tuple[int, int], settings: Settings) -> None:
+    _check_tensor("probs", probs, settings, PROBS_TYPES)
     if probs.shape != routing_shape:
         raise ValueError(
             f"probs must have the routing's shape, {list(routing_shape)}, not {list(probs.shape)}."
@@ -128,14 +187,16 @@ def _check_type(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None
 
 
 def _check_tensor(
-    name: str, tensor: Any, settings: Settings, allowed: Collection[torch.dtype]
+    name: str, tensor: Any, settings: Settings, allowed: Collection[torch.dtype] | None
 ) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
-    _check_type(name, tensor.dtype, allowed)
+    if allowed is not None:
+        _check_type(name, tensor.dtype, allowed)
     if tensor.device != settings.device:
         raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {settings.device}.")
-    if not is_ordinary(tensor):
+    # A compiled graph's operators are given real tensors, whatever stands in for them here.
+    if not (torch.compiler.is_compiling() or is_ordinary(tensor)):
         raise TypeError(f"{name} must be an ordinary dense tensor, not a wrapped or sparse one.")
 
 
@@ -145,5 +206,6 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor._is_zerotensor() or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_quantized)
+        and not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj())
     )

@@ -2,45 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
-from ._failure import Failure
-from ._layout import Banks, Layout
+from ._cargo import Cargo
+from ._failure import Failure, Misrouting
+from ._layout import Layout
 from ._rounds import Round
+from ._tables import Counts, Demand, Request, Tables
 from ._window import Windows
-
-
-@dataclass(slots=True)
-class Tables:
-    """A plan's contents. Each back end adds the index tables that its movers read."""
-
-    layout: Layout
-    routing_shape: torch.Size
-    tokens_per_expert: Tensor
-    padded_tokens_per_expert: Tensor
-    expert_offsets: Tensor
-    split_sizes: list[int]
-    num_rows: int
-    rounds: list[Round] = field(init=False)  # among several nodes only
-
-    @property
-    def banks(self) -> Banks:
-        assert self.layout.banks is not None
-        return self.layout.banks
-
-
-class Demand(NamedTuple):
-    """What the group's routing asks for; the same on every rank."""
-
-    tokens: int
-    top_k: int
-    bad_rank: int  # the lowest rank with an expert id out of range, or -1
-    bad_id: int
-
 
 T = TypeVar("T", bound=Tables)
 T_contra = TypeVar("T_contra", bound=Tables, contravariant=True)
@@ -48,7 +19,7 @@ T_contra = TypeVar("T_contra", bound=Tables, contravariant=True)
 
 class Barrier(Protocol[T_contra]):
     """Peers are the ranks of the node. A failure is recorded, not raised. After one, every step of
-    the back end does nothing but fill the caller's results with NaN."""
+    the back end does nothing but fill the caller's results with NaN, and its counts with zeros."""
 
     def wait_done(self, signature: int) -> None:
         """Waits until every peer has finished reading the previous operation's data."""
@@ -77,45 +48,39 @@ class Planner(Protocol[T]):
     def region_bytes(self, routes: int, rounds: int) -> int:
         """The size of a window's planning region."""
 
-    def publish(self, routing: Tensor, layout: Layout) -> T:
+    def new_tables(self, request: Request, layout: Layout) -> T: ...
+
+    def publish(self, tables: T, routing: Tensor) -> None:
         """Puts this rank's routes in its window or, if they do not fit, only their size."""
 
-    def count(self, tables: T, pad_multiple: int) -> None:
-        """Reads what the group has published, and lays out this rank's rows."""
+    def count(self, tables: T) -> Counts:
+        """Reads what the group has published, and lays out this rank's rows. That completes a
+        static plan."""
 
     def demand(self, tables: T) -> Demand:
-        """Waits for `count`, and gives the tables their sizes. Meaningless after a failure."""
+        """Waits for `count`, and gives the tables their sizes. The result is the whole group's,
+        and meaningless after a failure."""
 
     def fill(self, tables: T) -> None:
-        """Completes the tables. Only if the demand fits their layout."""
+        """Completes an exact plan. Only if the demand fits its layout."""
+
+    def pack(self, tables: T) -> Tensor:
+        """A static plan's tables as one int32 tensor, for a compiled graph to pass on."""
+
+    def packed_length(self, request: Request, layout: Layout) -> int:
+        """Of that tensor. The compiler traces this, with symbols for sizes."""
+
+    def unpack(self, packed: Tensor, request: Request, layout: Layout) -> T: ...
 
 
 class Movers(Protocol[T_contra]):
     """Matrices have contiguous rows; probs and weights are contiguous."""
 
-    def stage(self, tables: T_contra, x: Tensor, probs: Tensor | None) -> None:
+    def stage(self, tables: T_contra, cargo: Cargo) -> None:
         """Copies tokens and their probs into this rank's window."""
 
-    def pull(
-        self,
-        tables: T_contra,
-        x: Tensor,
-        probs: Tensor | None,
-        rows: Tensor,
-        row_probs: Tensor | None,
-    ) -> None:
+    def pull(self, tables: T_contra, cargo: Cargo) -> None:
         """Reads each token that comes here once, writes all its rows, and zeroes the padding."""
-
-    def pull_weighted(
-        self,
-        tables: T_contra,
-        x: Tensor,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None:
-        """A pull that scales each row, and dots its token with the same row of `saved_rows`."""
 
     def push(
         self, tables: T_contra, rows: Tensor, weights: Tensor | None, row_probs: Tensor | None
@@ -134,17 +99,17 @@ class Movers(Protocol[T_contra]):
         """Sums each token's slots and this rank's own rows into `y`, and fills `probs`."""
 
 
-class RailPlanner(Protocol[T]):
+class RailPlanner(Protocol[T_contra]):
     """Takes the place of `Planner.publish` among several nodes."""
 
-    def split(self, routing: Tensor, layout: Layout) -> tuple[Any, Tensor]:
-        """Sorts this rank's routes by node. Returns what `join` needs of that, and a *letter* for
-        each node with its routes: bytes, whose number only the layout decides."""
+    def split(self, tables: T_contra, routing: Tensor) -> Tensor:
+        """Sorts this rank's routes by node. Returns a *letter* for each node with its routes:
+        bytes, whose number only the layout decides."""
 
-    def join(self, departures: Any, letters: Tensor, layout: Layout) -> T:
+    def join(self, tables: T_contra, sent: Tensor, arrived: Tensor) -> None:
         """Publishes the routes of the rail's letters to the node, as if they were this rank's."""
 
-    def sizes(self, tables: T) -> list[tuple[list[int], list[int]]]:
+    def sizes(self, tables: T_contra) -> list[tuple[list[int], list[int]]]:
         """After `Planner.fill`: each round's tokens to and from each node."""
 
 
@@ -152,26 +117,11 @@ class RailMovers(Protocol[T_contra]):
     """As `Movers`, a round at a time, with `pitch` bytes between the rows of banks and slots. The
     last round's step is the one that marks the results after a failure."""
 
-    def stage(
-        self, tables: T_contra, this: Round, pitch: int, x: Tensor, probs: Tensor | None
-    ) -> None:
+    def stage(self, tables: T_contra, this: Round, pitch: int, cargo: Cargo) -> None:
         """Copies each token into the banks, once for each node that it goes to."""
 
-    def pull(
-        self, tables: T_contra, this: Round, pitch: int, rows: Tensor, row_probs: Tensor | None
-    ) -> None:
+    def pull(self, tables: T_contra, this: Round, pitch: int, cargo: Cargo) -> None:
         """From the relayed banks of the node."""
-
-    def pull_weighted(
-        self,
-        tables: T_contra,
-        this: Round,
-        pitch: int,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None: ...
 
     def push(
         self,
@@ -198,6 +148,7 @@ class RailMovers(Protocol[T_contra]):
 class Backend(Protocol[T]):
     windows: Windows
     failure: Failure
+    misrouting: Misrouting
 
     @property
     def barrier(self) -> Barrier[T]: ...
@@ -213,8 +164,9 @@ class Backend(Protocol[T]):
     def view_window(self) -> Tensor:
         """This rank's window as it is now, in bytes. It outlasts the caller's inference mode."""
 
-    def begin(self, tables: T | None) -> None:
-        """Starts an operation, after the one before. `tables` is None for making a plan."""
+    def begin(self, tables: T | None, host_waits: bool = False) -> None:
+        """Starts an operation, after the one before. Raises if it is being captured in a graph,
+        and cannot be."""
 
     def end(self) -> None:
         """Ends it."""
@@ -222,5 +174,5 @@ class Backend(Protocol[T]):
     def wait_idle(self, seconds: float) -> bool:
         """Waits for the operations launched outside graphs. False if the time ran out first."""
 
-    def drain(self) -> None:
-        """Waits for every operation so far."""
+    def drain(self, whole_device: bool = False) -> None:
+        """Waits for every operation so far, or for everyone's work."""

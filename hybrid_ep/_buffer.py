@@ -15,9 +15,10 @@ from . import _arguments as arguments
 from ._cpu import CpuBackend
 from ._errors import HybridEPError, PeerTimeout
 from ._exchange import Exchange
-from ._limits import MAX_EXPERTS, MAX_PAD_MULTIPLE, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
+from ._input import can_lend
+from ._limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
 from ._nodes import find_nodes
-from ._plan import Plan
+from ._plan import Plan, make_plan
 from ._rendezvous import Rendezvous
 from ._settings import Settings, agree
 from ._window import Windows
@@ -75,23 +76,58 @@ class Buffer:
         )
         self._exchange = _connect(group, settings)
 
-    def plan(self, routing: Tensor, *, pad_multiple: int = 1) -> Plan:
-        """Works out who sends what, and to which row. Collective; waits for the counts.
+    def plan(
+        self,
+        routing: Tensor,
+        *,
+        pad_multiple: int = 1,
+        capacity: int | None = None,
+        expert_capacity: int | None = None,
+        zero_unused: bool = False,
+    ) -> Plan:
+        """Works out who sends what, and to which row. Collective.
+
+        By default the plan is *exact*: it drops nothing, and the host waits for its counts. With a
+        capacity it is *static*: its shapes are fixed, nothing waits, and it can be captured in a
+        CUDA graph. Every rank's must be of the same kind.
 
         Args:
             routing: Expert ids `[tokens, k]`, with -1 for none, or a boolean map
                 `[tokens, num_experts]`. Ranks may bring different numbers of tokens.
             pad_multiple: Each expert's rows are padded with zeros to a multiple of this.
+            capacity: The number of rows. Those that would lie past it are dropped.
+            expert_capacity: Or the number that each local expert owns.
+            zero_unused: Whether a static plan's unused rows, and their gradients, are zeros.
         """
         exchange = self._exchange
-        arguments.check_routing(routing, exchange.settings)
-        pad_multiple = arguments.integer("pad_multiple", pad_multiple, 1, MAX_PAD_MULTIPLE)
-        return Plan(exchange, exchange.plan(routing, pad_multiple))
+        request = arguments.plan_request(
+            routing, pad_multiple, capacity, expert_capacity, zero_unused, exchange.settings
+        )
+        if torch.compiler.is_compiling():
+            from . import _compiled
+
+            return _compiled.plan(exchange, routing, request)
+        return make_plan(exchange, routing, request)
+
+    def input_tensor(self, num_tokens: int) -> Tensor:
+        """A `[num_tokens, hidden_size]` tensor that the next `dispatch` need not copy. Local.
+
+        Call it before each fill: it makes the stream wait for earlier readers. The contents last
+        until that dispatch, so a backward pass that has saved them raises.
+        """
+        settings = self._exchange.settings
+        tokens = arguments.integer("num_tokens", num_tokens, 0, settings.max_tokens)
+        if torch.compiler.is_compiling() or not can_lend():
+            # Nothing would notice a saved tensor being overwritten, so this one will be staged.
+            shape = (tokens, settings.hidden_size)
+            return torch.empty(shape, dtype=settings.dtype, device=settings.device)
+        return self._exchange.input_tensor(tokens)
 
     @property
     def nbytes(self) -> int:
         """The device memory that this rank holds for the buffer now."""
-        return self._exchange.backend.windows.nbytes
+        lent = self._exchange.input
+        return self._exchange.backend.windows.nbytes + (lent.nbytes if lent else 0)
 
     def check(self) -> None:
         """Waits for the buffer's work on the device, and raises any pending error."""

@@ -1,11 +1,11 @@
-"""The record that a failed barrier leaves for the host, and the error that it stands for."""
+"""The records that the device leaves for the host, and the errors that they stand for."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable
 
-from ._errors import HybridEPError, PeerTimeout, RankMismatch, name_ranks
+from ._errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError, name_ranks
 from ._limits import MAX_NODE_SIZE
 from ._settings import Settings
 from ._signature import describe
@@ -87,3 +87,28 @@ class Failure(ctypes.Structure):
             f"rank {peer} the one made in step {self.peer_plan}. Every rank must use its plans in "
             "the same order."
         )
+
+
+class Misrouting(ctypes.Structure):
+    """Mirrors `Misrouting` in csrc/kernels/plan.h: what static plans have dropped of a routing."""
+
+    _fields_ = (("bad_id", ctypes.c_int64), ("width", ctypes.c_int64))
+
+    def raise_once(self, settings: Settings) -> None:
+        bad_id, width = self.bad_id, self.width
+        ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
+        if bad_id:
+            error = bad_id_error(settings.rank, bad_id, settings)
+            raise RoutingError(f"{error} A static plan has dropped that route.")
+        if width:
+            raise RoutingError(
+                f"rank {settings.rank} routed a token to {width} experts, and a static plan kept "
+                f"only the first {settings.top_k}. Build the buffer with a larger top_k."
+            )
+
+
+def bad_id_error(rank: int, bad_id: int, settings: Settings) -> RoutingError:
+    return RoutingError(
+        f"rank {rank} routed a token to expert {bad_id}, but ids must be from 0 to "
+        f"{settings.num_experts - 1}, or -1 for no expert."
+    )

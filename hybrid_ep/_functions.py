@@ -1,4 +1,4 @@
-"""`dispatch` and `combine` as autograd functions. Each is the other's backward pass."""
+"""The public functions: each checks its arguments, and then runs eagerly or in a compiled graph."""
 
 from __future__ import annotations
 
@@ -6,47 +6,64 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _arguments as arguments
+from . import _autograd
 from ._plan import Plan
 from ._signature import Operation
 
-# Non-reentrant checkpointing recomputes when a saved tensor is first needed, and stops after the
-# last one. A rank whose experts got no rows may have saved nothing, and would then skip a dispatch
-# that its peers repeat. Saving this makes every rank repeat it, before its backward pass.
-with torch.inference_mode(False):
-    _RECOMPUTE_MARK = torch.empty(0, device="cpu")
 
-
-def dispatch(x: Tensor, plan: Plan, probs: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def dispatch(
+    x: Tensor, plan: Plan, probs: Tensor | None = None, *, fp8: bool = False
+) -> tuple[Tensor, Tensor | None]:
     """Sends each token to its experts. Collective, and differentiable in `x` and `probs`.
 
     Args:
         x: `[tokens, hidden]`.
         plan: From `Buffer.plan`.
         probs: Of the routing's shape, and any float type.
+        fp8: Send e4m3, with a scale for each 128 values. The rows still have the type of `x`, and
+            their gradient passes straight through at full precision.
 
     Returns:
         The rows, `[plan.num_rows, hidden]`, grouped by expert and padded with zeros; and each
         row's prob, `[plan.num_rows]`, or None without `probs`.
     """
-    _check_plan(plan)
-    exchange, tables = plan._exchange, plan._tables
-    arguments.check_matrix("x", x, tables.routing_shape[0], "tokens", exchange.settings)
-    if probs is not None:
-        arguments.check_probs(probs, tables.routing_shape, exchange.settings)
-    if _needs_gradient(x, probs):
-        result: tuple[Tensor, Tensor | None] = _Dispatch.apply(x, probs, plan)
-        return result
-    return exchange.dispatch(Operation.DISPATCH, tables, x, probs)
+    _check_tokens(x, plan, probs, any_type=False)
+    operation = Operation.DISPATCH_FP8 if arguments.flag("fp8", fp8) else Operation.DISPATCH
+    result: tuple[Tensor, Tensor | None] = _runner().dispatch(operation, x, plan, probs)
+    return result
+
+
+def dispatch_quantized(
+    x: Tensor, plan: Plan, probs: Tensor | None = None, *, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As `dispatch`, for an FP8 GEMM. Collective, and not differentiable.
+
+    Args:
+        x: `[tokens, hidden]`. Without `scales`, it is quantised on the way.
+        plan: From `Buffer.plan`.
+        probs: Of the routing's shape, and any float type.
+        scales: `[tokens, any width]`. With these, both are moved untouched, and may be of any type.
+
+    Returns:
+        The rows, their scales, and their probs or None. Without `scales`, the rows are
+        `float8_e4m3fn` and their scales fp32, one for each 128 values: a value is `row * scale`.
+    """
+    _check_tokens(x, plan, probs, any_type=scales is not None)
+    if scales is not None:
+        arguments.check_scales(scales, plan._request.tokens, plan._exchange.settings)
+    result: tuple[Tensor, Tensor, Tensor | None] = _runner().dispatch_quantized(
+        x, plan, probs, scales
+    )
+    return result
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     """Sums each token's rows. Collective, and differentiable in `rows` and `weights`.
 
     Args:
-        rows: `[plan.num_rows, hidden]`. Padding is never read.
+        rows: `[plan.num_rows, hidden]`. Padding and unused rows are never read.
         plan: The one that the rows were dispatched with.
         weights: `[plan.num_rows]`, a factor for each row.
 
@@ -54,97 +71,31 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
         `[tokens, hidden]`, summed in fp32 in a fixed order. A token with no expert gets zeros.
     """
     _check_plan(plan)
-    exchange, tables = plan._exchange, plan._tables
-    arguments.check_matrix("rows", rows, tables.num_rows, "rows", exchange.settings)
+    settings, num_rows = plan._exchange.settings, plan.num_rows
+    arguments.check_matrix("rows", rows, num_rows, "rows", settings)
     if weights is not None:
-        arguments.check_weights(weights, tables.num_rows, exchange.settings)
-    if _needs_gradient(rows, weights):
-        result: Tensor = _Combine.apply(rows, weights, plan)
-        return result
-    return exchange.combine(Operation.COMBINE, tables, rows, weights, None)[0]
+        arguments.check_weights(weights, num_rows, settings)
+    result: Tensor = _runner().combine(rows, plan, weights)
+    return result
+
+
+def _runner() -> Any:
+    if not torch.compiler.is_compiling():
+        return _autograd
+    # Only now, as it imports the compiler, which takes seconds.
+    from . import _compiled
+
+    return _compiled
+
+
+def _check_tokens(x: Tensor, plan: Plan, probs: Tensor | None, *, any_type: bool) -> None:
+    _check_plan(plan)
+    settings, request = plan._exchange.settings, plan._request
+    arguments.check_matrix("x", x, request.tokens, "tokens", settings, any_type=any_type)
+    if probs is not None:
+        arguments.check_probs(probs, request.routing_shape, settings)
 
 
 def _check_plan(plan: object) -> None:
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must come from Buffer.plan(), but is a {type(plan).__name__}.")
-
-
-def _needs_gradient(matrix: Tensor, scalars: Tensor | None) -> bool:
-    # Forward-mode gradients go the same way, to be refused there rather than lost here.
-    return torch.autograd.forward_ad._current_level >= 0 or (
-        torch.is_grad_enabled()
-        and (matrix.requires_grad or (scalars is not None and scalars.requires_grad))
-    )
-
-
-def _ordinary(gradient: Tensor) -> Tensor:
-    """Autograd may hand over lazy zeros, or a collective's result that is yet to be waited for."""
-    if arguments.is_ordinary(gradient):
-        return gradient
-    copy = gradient.clone().to_dense()
-    if not arguments.is_ordinary(copy):
-        raise TypeError(f"A gradient must be an ordinary tensor, not a {type(gradient).__name__}.")
-    return copy
-
-
-class _Dispatch(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, probs: Tensor | None, plan: Plan
-    ) -> tuple[Tensor, Tensor | None]:
-        rows, row_probs = plan._exchange.dispatch(Operation.DISPATCH, plan._tables, x, probs)
-        x_needs, probs_need, _ = ctx.needs_input_grad
-        if not x_needs:
-            ctx.mark_non_differentiable(rows)
-        elif row_probs is not None and not probs_need:
-            ctx.mark_non_differentiable(row_probs)
-        ctx.plan, ctx.width, ctx.dtype = plan, x.shape[1], x.dtype
-        ctx.probs_dtype = None if probs is None else probs.dtype
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(_RECOMPUTE_MARK)
-        return rows, row_probs
-
-    @staticmethod
-    @once_differentiable
-    def backward(
-        ctx: Any, rows_grad: Tensor | None, row_probs_grad: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None, None]:
-        _ = ctx.saved_tensors
-        exchange, tables = ctx.plan._exchange, ctx.plan._tables
-        x_needs, probs_need, _ = ctx.needs_input_grad
-        # What travels depends only on what needs a gradient, which ranks agree on, and not on
-        # which outputs this rank happened to use.
-        device = exchange.settings.device
-        if rows_grad is None:
-            row = torch.zeros(ctx.width if x_needs else 0, dtype=ctx.dtype, device=device)
-            rows_grad = row.expand(tables.num_rows, -1)
-        if row_probs_grad is not None:
-            row_probs_grad = _ordinary(row_probs_grad)
-        elif probs_need:
-            row_probs_grad = torch.zeros(tables.num_rows, dtype=ctx.probs_dtype, device=device)
-        x_grad, probs_grad = exchange.combine(
-            Operation.DISPATCH_BACKWARD, tables, _ordinary(rows_grad), None, row_probs_grad
-        )
-        return x_grad if x_needs else None, probs_grad, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor | None, plan: Plan) -> Tensor:
-        ctx.plan = plan
-        if weights is not None:
-            ctx.save_for_backward(weights, rows if ctx.needs_input_grad[1] else None)
-        return plan._exchange.combine(Operation.COMBINE, plan._tables, rows, weights, None)[0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        exchange, tables = ctx.plan._exchange, ctx.plan._tables
-        y_grad = _ordinary(y_grad)
-        if saved := ctx.saved_tensors:
-            rows_grad, weights_grad = exchange.dispatch_weighted(tables, y_grad, *saved)
-        else:
-            rows_grad, weights_grad = exchange.dispatch(
-                Operation.COMBINE_BACKWARD, tables, y_grad, None
-            )
-        return rows_grad if ctx.needs_input_grad[0] else None, weights_grad, None

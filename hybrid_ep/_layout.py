@@ -11,8 +11,9 @@ from ._settings import Settings
 CONTROL_BYTES = 16384
 NOTE_BYTES = 24  # `RailNote` in csrc/kernels/barrier.h
 NOTES_OFFSET = CONTROL_BYTES - 2 * MAX_NODES * NOTE_BYTES  # outgoing, then incoming
-ROWS_OFFSET = CONTROL_BYTES
+BANKS_OFFSET = CONTROL_BYTES
 _WIDEST_SCALAR = 8
+BLOCK_VALUES = 128  # that share a scale; `kBlockValues` in csrc/kernels/movers.h
 
 # A round between two nodes moves a quarter of a bank: about 300 us at 400 Gbit/s, which is
 # several times what the host needs to launch it.
@@ -32,8 +33,19 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def window_pitch(row_bytes: int) -> int:
-    """Bytes from one row of a window to the next: whole 32-byte sectors, so none is shared."""
+    """Bytes from one slot of a window to the next: whole 32-byte sectors, so none is shared."""
     return round_up(row_bytes, 32)
+
+
+def scales_offset(value_bytes: int) -> int:
+    """A token's scales travel behind its values."""
+    return round_up(value_bytes, 16)
+
+
+def widest_token(settings: Settings) -> int:
+    """In bytes. A row of a few values is wider when quantised."""
+    values = settings.row_bytes // 2
+    return max(settings.row_bytes, scales_offset(values) + 4 * ceil_div(values, BLOCK_VALUES))
 
 
 def tail_offset(row_bytes: int) -> int:
@@ -72,9 +84,10 @@ class Banks:
 
 @dataclass(frozen=True)
 class Layout:
-    """The same on every rank. In one node: control, rows, scalars and planning, in that order. The
-    rows are staged tokens during a dispatch, and slots during a combine. Among several nodes:
-    control, then banks and slots, with planning on top of them.
+    """The same on every rank. In one node: control, the first layout's planning, staged tokens,
+    slots, scalars, and a grown layout's planning. So no layout has rows where another plans, and
+    staged tokens have a place that only staging writes. Among several nodes: control, then banks
+    and slots, with planning on top of them.
 
     A plan keeps the layout that it was made with. It fits any later window, and layouts may overlap
     each other freely, because no data stays in a window from one operation to the next.
@@ -84,6 +97,8 @@ class Layout:
     top_k: int
     routes: int  # that a rank may publish to its node
     slots_per_token: int
+    staged_offset: int
+    slots_offset: int
     scalars_offset: int
     planning_offset: int
     nbytes: int
@@ -102,22 +117,29 @@ def lay_out(
     slots = min(top_k, settings.node_size - 1)
     if settings.nodes == 1:
         banks, routes = None, max_tokens * top_k
-        rows_bytes = max_tokens * slots * window_pitch(settings.row_bytes)
-        scalars = round_up(ROWS_OFFSET + rows_bytes, 128)
-        planning = round_up(scalars + routes * _WIDEST_SCALAR, 128)
-        nbytes = planning + planning_bytes(routes, 0)
+        first_routes = settings.max_tokens * settings.top_k
+        staged = round_up(CONTROL_BYTES + planning_bytes(first_routes, 0), 1024)
+        pitch = window_pitch(widest_token(settings))
+        slots_at = round_up(staged + max_tokens * min(slots, 1) * pitch, 1024)
+        scalars = round_up(slots_at + max_tokens * slots * pitch, 128)
+        planning, nbytes = CONTROL_BYTES, round_up(scalars + routes * _WIDEST_SCALAR, 128)
+        if routes > first_routes:
+            planning, nbytes = nbytes, nbytes + planning_bytes(routes, 0)
     else:
-        pitch = bank_pitch(settings.row_bytes, top_k * _WIDEST_SCALAR)
+        pitch = bank_pitch(widest_token(settings), top_k * _WIDEST_SCALAR)
         banks = _size_banks(settings, max_tokens, pitch)
-        routes, scalars, planning = banks.rounds * banks.span * top_k, 0, ROWS_OFFSET
+        routes, planning = banks.rounds * banks.span * top_k, BANKS_OFFSET
+        staged = slots_at = scalars = 0
         rows_bytes = (_BANKS + slots) * banks.rows * pitch
-        nbytes = ROWS_OFFSET + max(rows_bytes, planning_bytes(routes, banks.rounds))
+        nbytes = BANKS_OFFSET + max(rows_bytes, planning_bytes(routes, banks.rounds))
     if nbytes > WINDOW_STRIDE:
         raise ValueError(
             f"{max_tokens:,} tokens x {slots} slots x {settings.row_bytes:,} bytes needs a window "
             f"of {nbytes:,} bytes, past the limit of {WINDOW_STRIDE:,}. Lower max_tokens."
         )
-    return Layout(max_tokens, top_k, routes, slots, scalars, planning, nbytes, banks)
+    return Layout(
+        max_tokens, top_k, routes, slots, staged, slots_at, scalars, planning, nbytes, banks
+    )
 
 
 def count_rounds(max_tokens: int, bank_rows: int, nodes: int) -> int:

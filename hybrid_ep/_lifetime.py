@@ -9,6 +9,8 @@ import threading
 import weakref
 from typing import Any
 
+from torch import Tensor, UntypedStorage
+
 from ._backend import Backend
 from ._network import Rail
 
@@ -24,12 +26,20 @@ class Lifetime:
     def __init__(self, owner: object, backend: Backend[Any]) -> None:
         self.rail: Rail | None = None
         self._backend: Backend[Any] | None = backend
+        self._loan: weakref.ref[UntypedStorage] | None = None
         # A daemon thread that is inside the driver when the interpreter stops aborts the process.
         self._releasing = threading.RLock()
         # A forked child has the Python objects, but neither the mappings nor a CUDA context.
         self._pid = os.getpid()
         weakref.finalize(owner, self._dropped).atexit = False
         atexit.register(self._exiting)
+
+    def lend_window(self) -> Tensor:
+        """Once. The windows then stay mapped for as long as any view of this is alive."""
+        assert self._backend is not None
+        window = self._backend.view_window()
+        self._loan = weakref.ref(window.untyped_storage())
+        return window
 
     def end(self) -> None:
         """If its wait is interrupted, nothing has been freed, and it may be called again."""
@@ -42,8 +52,19 @@ class Lifetime:
             self._backend = None
             if self.rail:
                 self.rail.close()
-            backend.windows.release()
+            if self._loan and (storage := self._loan()) is not None:
+                weakref.finalize(storage, self._release, backend).atexit = False
+            else:
+                self._release(backend)
             atexit.unregister(self._exiting)
+
+    def _release(self, backend: Backend[Any]) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._loan:
+            # The borrower's own kernels pass no event of ours.
+            backend.drain(whole_device=True)
+        backend.windows.release()
 
     def _dropped(self) -> None:
         if not (backend := self._live_backend()):

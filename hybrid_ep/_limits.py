@@ -12,6 +12,8 @@ MAX_ROW_BYTES = 2**24
 MAX_ROUTES = 2**30  # ranks * tokens * top_k: every route of the group may end on one rank
 MAX_CELLS = 2**30
 MAX_PAD_MULTIPLE = 2**14
+MAX_CAPACITY = 2**29  # a static plan lists its unused rows behind its routes
+MAX_SCALES = 2**17  # for a token; a signature has 18 bits for them
 
 # Address space reserved for each rank's window.
 WINDOW_STRIDE = 2**36

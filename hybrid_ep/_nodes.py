@@ -37,11 +37,11 @@ def find_nodes(memory: Memory, rendezvous: Rendezvous, ranks_per_node: int | Non
     trial, fabric = _Trial([set(theirs) for theirs in candidates], None), False
     if best > 1:
         trial = _try(memory, rendezvous, candidates[rendezvous.rank], fabric=False)
-    if largest_node(trial.reach) < best:
-        wider = _try(memory, rendezvous, candidates[rendezvous.rank], fabric=True)
-        if largest_node(wider.reach) > largest_node(trial.reach):
-            trial, fabric = wider, True
     size = largest_node(trial.reach)
+    if size < best:
+        wider = _try(memory, rendezvous, candidates[rendezvous.rank], fabric=True)
+        if (wider_size := largest_node(wider.reach)) > size:
+            trial, fabric, size = wider, True, wider_size
     if ranks // size > MAX_NODES:
         raise ValueError(
             f"The group is {ranks // size} nodes of {size}, past the limit of {MAX_NODES} nodes. "

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ._backend import Backend, Demand, Tables
+from ._backend import Backend
+from ._cargo import Cargo
 from ._errors import HybridEPError
-from ._layout import Layout
 from ._settings import Settings
+from ._tables import Demand, Tables
 
 
 class OneHop:
@@ -20,47 +21,28 @@ class OneHop:
         self._backend = backend
         self._has_peers = settings.ranks > 1
 
-    def publish(self, signature: int, routing: Tensor, layout: Layout) -> Tables:
+    def publish(self, signature: int, tables: Tables, routing: Tensor) -> None:
         barrier = self._backend.barrier
         if self._has_peers:
             barrier.wait_done(signature)
-        tables: Tables = self._backend.planner.publish(routing, layout)
+        self._backend.planner.publish(tables, routing)
         if self._has_peers:
             barrier.ready(signature, None)
-        return tables
 
-    def complete(self, tables: Tables, demand: Demand) -> None:
-        self._backend.planner.fill(tables)
+    def schedule(self, tables: Tables, demand: Demand | None) -> None:
+        """There are no rounds."""
 
     def done(self) -> None:
         if self._has_peers:
             self._backend.barrier.done()
 
-    def dispatch(
-        self,
-        signature: int,
-        tables: Tables,
-        x: Tensor,
-        probs: Tensor | None,
-        rows: Tensor,
-        row_probs: Tensor | None,
-    ) -> None:
-        self._stage(signature, tables, x, probs)
-        self._backend.movers.pull(tables, x, probs, rows, row_probs)
-        self.done()
-
-    def dispatch_weighted(
-        self,
-        signature: int,
-        tables: Tables,
-        x: Tensor,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None:
-        self._stage(signature, tables, x, None)
-        self._backend.movers.pull_weighted(tables, x, weights, rows, saved_rows, dots)
+    def dispatch(self, signature: int, tables: Tables, cargo: Cargo) -> None:
+        barrier, movers = self._backend.barrier, self._backend.movers
+        if self._has_peers:
+            barrier.wait_done(signature)
+            movers.stage(tables, cargo)
+            barrier.ready(signature, tables)
+        movers.pull(tables, cargo)
         self.done()
 
     def combine(
@@ -86,9 +68,3 @@ class OneHop:
 
     def error(self) -> HybridEPError:
         return self._backend.failure.error(self._settings)
-
-    def _stage(self, signature: int, tables: Tables, x: Tensor, probs: Tensor | None) -> None:
-        if self._has_peers:
-            self._backend.barrier.wait_done(signature)
-            self._backend.movers.stage(tables, x, probs)
-            self._backend.barrier.ready(signature, tables)

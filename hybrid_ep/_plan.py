@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._backend import Tables
 from ._exchange import Exchange
+from ._tables import Counts, Request, Tables
 
 
 class Plan:
@@ -15,44 +15,73 @@ class Plan:
     Rows are ordered by local expert, then source rank, then token, then column of the routing.
     """
 
-    __slots__ = ("__weakref__", "_exchange", "_tables")
+    __slots__ = ("__weakref__", "_counts", "_exchange", "_packed", "_request", "_tables")
 
-    def __init__(self, exchange: Exchange, tables: Tables) -> None:
+    def __init__(
+        self,
+        exchange: Exchange,
+        request: Request,
+        counts: Counts,
+        tables: Tables | None,
+        packed: Tensor | None,
+    ) -> None:
+        """A static plan has its tables packed too. One made in a compiled graph has only those."""
         self._exchange = exchange
+        self._request = request
+        self._counts = counts
         self._tables = tables
+        self._packed = packed
 
     @property
     def tokens_per_expert(self) -> Tensor:
         """Real rows of each local expert; int64, on the device."""
-        return self._tables.tokens_per_expert
+        return self._counts.tokens_per_expert
 
     @property
     def padded_tokens_per_expert(self) -> Tensor:
         """Rows of each local expert with its padding; int64, on the device."""
-        return self._tables.padded_tokens_per_expert
+        return self._counts.padded_tokens_per_expert
 
     @property
     def expert_offsets(self) -> Tensor:
         """The end of each expert's rows; int32, on the device, as `torch._grouped_mm` takes it."""
-        return self._tables.expert_offsets
+        return self._counts.expert_offsets
 
     @property
     def num_rows(self) -> int:
         """Rows that `dispatch` returns."""
-        return self._tables.num_rows
+        return self._unpacked().num_rows if self._packed is None else self._request.rows
 
     @property
     def split_sizes(self) -> list[int]:
-        """`padded_tokens_per_expert` as a list, with no wait for the device."""
-        return self._tables.split_sizes.copy()
+        """`padded_tokens_per_expert` as a list. A static plan waits for the device at each read."""
+        if self._packed is None:
+            return self._unpacked().split_sizes.copy()
+        return self.padded_tokens_per_expert.tolist()
 
     @property
     def overflowed(self) -> Tensor:
-        """Whether this rank dropped a row, on the device. An exact plan never does."""
-        return torch.zeros((), dtype=torch.bool, device=self._exchange.settings.device)
+        """Whether this rank dropped a row or a route, on the device. An exact plan never does."""
+        if self._counts.overflowed is None:
+            return torch.zeros((), dtype=torch.bool, device=self._exchange.settings.device)
+        return self._counts.overflowed
+
+    def _unpacked(self) -> Tables:
+        if self._tables is None:
+            assert self._packed is not None
+            self._tables = self._exchange.unpack(self._packed, self._request)
+        return self._tables
 
     def __repr__(self) -> str:
-        return f"Plan(tokens={self._tables.routing_shape[0]}, num_rows={self.num_rows})"
+        return f"Plan(tokens={self._request.tokens}, num_rows={self.num_rows})"
 
     def __reduce__(self) -> str:
         raise TypeError("A Plan cannot be copied or pickled: it belongs to a live buffer.")
+
+
+def make_plan(exchange: Exchange, routing: Tensor, request: Request) -> Plan:
+    if request.is_static:
+        tables, counts, packed = exchange.static_plan(routing, request)
+        return Plan(exchange, request, counts, tables, packed)
+    tables, counts = exchange.exact_plan(routing, request)
+    return Plan(exchange, request, counts, tables, None)

@@ -41,3 +41,10 @@ def list_rounds(
         length = min(tokens - first, banks.round_tokens)
         rounds.append(Round(number, number == count - 1, first, length, own, sent, received))
     return rounds
+
+
+def list_full_rounds(banks: Banks, node: int, nodes: int, tokens: int) -> list[Round]:
+    """A static plan's. The host knows no counts, so each is as large as it could be."""
+    full = [banks.round_tokens] * nodes
+    sizes = [(full.copy(), full.copy()) for _ in range(banks.rounds)]
+    return list_rounds(banks, node, tokens, banks.rounds * banks.round_tokens, sizes)

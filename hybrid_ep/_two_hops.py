@@ -10,18 +10,19 @@ tests/model/protocol.pml has these steps, and spin checks them. Change the two t
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._backend import Backend, Demand, Tables
+from ._backend import Backend
+from ._cargo import Cargo
 from ._errors import HybridEPError
-from ._layout import ROWS_OFFSET, Layout, bank_pitch
+from ._layout import BANKS_OFFSET, bank_pitch
 from ._network import Rail
-from ._rounds import Round, list_rounds
+from ._rounds import Round, list_full_rounds, list_rounds
 from ._settings import Settings
+from ._tables import Demand, Tables
 
 
 class TwoHops:
@@ -31,7 +32,7 @@ class TwoHops:
         self._rail = rail
         self._window = backend.view_window()
 
-    def publish(self, signature: int, routing: Tensor, layout: Layout) -> Tables:
+    def publish(self, signature: int, tables: Tables, routing: Tensor) -> None:
         barrier, planner, rail = self._backend.barrier, self._backend.rail_planner, self._rail
         notes = self._send_notes(signature, None)
         barrier.wait_done(signature)
@@ -39,68 +40,33 @@ class TwoHops:
         # Planning lies on top of the slots, where a peer that is in a combine would be pushing.
         barrier.ready(signature, None)
         barrier.done()
-        departures, letters = planner.split(routing, layout)
+        letters = planner.split(tables, routing)
         arrived = torch.empty_like(letters)
         rail.finish(rail.start(letters, arrived, [], []))
         self._vouch(signature, None)
         barrier.wait_done(signature)
-        tables: Tables = planner.join(departures, arrived, layout)
+        planner.join(tables, letters, arrived)
         barrier.ready(signature, None)
-        return tables
 
-    def complete(self, tables: Tables, demand: Demand) -> None:
-        self._backend.planner.fill(tables)
-        sizes = self._backend.rail_planner.sizes(tables)
-        node, tokens = self._settings.node, tables.routing_shape[0]
-        tables.rounds = list_rounds(tables.banks, node, tokens, demand.tokens, sizes)
+    def schedule(self, tables: Tables, demand: Demand | None) -> None:
+        """Gives a complete plan its rounds. A static one has no demand."""
+        node, nodes, tokens = self._settings.node, self._settings.nodes, tables.request.tokens
+        if demand is None:
+            tables.rounds = list_full_rounds(tables.banks, node, nodes, tokens)
+        else:
+            sizes = self._backend.rail_planner.sizes(tables)
+            tables.rounds = list_rounds(tables.banks, node, tokens, demand.tokens, sizes)
 
     def done(self) -> None:
         self._backend.barrier.done()
         self._backend.barrier.rest()
 
-    def dispatch(
-        self,
-        signature: int,
-        tables: Tables,
-        x: Tensor,
-        probs: Tensor | None,
-        rows: Tensor,
-        row_probs: Tensor | None,
-    ) -> None:
-        def pull(this: Round, pitch: int) -> None:
-            self._backend.rail_movers.pull(tables, this, pitch, rows, row_probs)
-
-        self._dispatch(signature, tables, x, probs, pull)
-
-    def dispatch_weighted(
-        self,
-        signature: int,
-        tables: Tables,
-        x: Tensor,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None:
-        def pull(this: Round, pitch: int) -> None:
-            movers = self._backend.rail_movers
-            movers.pull_weighted(tables, this, pitch, weights, rows, saved_rows, dots)
-
-        self._dispatch(signature, tables, x, None, pull)
-
-    def _dispatch(
-        self,
-        signature: int,
-        tables: Tables,
-        x: Tensor,
-        probs: Tensor | None,
-        pull: Callable[[Round, int], None],
-    ) -> None:
+    def dispatch(self, signature: int, tables: Tables, cargo: Cargo) -> None:
         barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
-        rounds, pitch = tables.rounds, _pitch(tables, x, probs)
+        rounds, pitch = tables.rounds, _pitch(tables, cargo.token_bytes, cargo.probs)
         notes = self._send_notes(signature, tables)
         barrier.wait_done(signature)
-        movers.stage(tables, rounds[0], pitch, x, probs)
+        movers.stage(tables, rounds[0], pitch, cargo)
         self._read_notes(notes, signature, tables)
         coming = self._start(tables, rounds[0], pitch, outward=True)
         for this in rounds:
@@ -108,13 +74,13 @@ class TwoHops:
             if this.number > 0:
                 barrier.wait_done(signature)
             if not this.last:
-                movers.stage(tables, rounds[this.number + 1], pitch, x, probs)
+                movers.stage(tables, rounds[this.number + 1], pitch, cargo)
                 coming = self._start(tables, rounds[this.number + 1], pitch, outward=True)
             rail.finish(transfer)
             if this.last:
                 self._vouch(signature, tables)
             barrier.ready(signature, tables)
-            pull(this, pitch)
+            movers.pull(tables, this, pitch, cargo)
             barrier.done()
         barrier.rest()
 
@@ -129,7 +95,7 @@ class TwoHops:
         probs: Tensor | None,
     ) -> None:
         barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
-        rounds, pitch = tables.rounds, _pitch(tables, rows, row_probs)
+        rounds, pitch = tables.rounds, _pitch(tables, rows.shape[1] * rows.itemsize, row_probs)
         notes, transfer = self._send_notes(signature, tables), None
         for this in rounds:
             barrier.wait_done(signature)
@@ -163,9 +129,9 @@ class TwoHops:
             self._window = self._backend.view_window()
         sent = [count * pitch for count in this.sent]
         received = [count * pitch for count in this.received]
-        at = ROWS_OFFSET + tables.banks.packed_row(this.number) * pitch
+        at = BANKS_OFFSET + tables.banks.packed_row(this.number) * pitch
         packed = self._window[at : at + sum(sent)]
-        at = ROWS_OFFSET + (tables.banks.relayed_row(this.number) + this.own) * pitch
+        at = BANKS_OFFSET + (tables.banks.relayed_row(this.number) + this.own) * pitch
         relayed = self._window[at : at + sum(received)]
         if outward:
             return self._rail.start(packed, relayed, sent, received)
@@ -184,6 +150,6 @@ class TwoHops:
         self._backend.barrier.compare(signature, tables, self._rail.notes_in)
 
 
-def _pitch(tables: Tables, matrix: Tensor, probs: Tensor | None) -> int:
+def _pitch(tables: Tables, token_bytes: int, probs: Tensor | None) -> int:
     tail_bytes = 0 if probs is None else tables.layout.top_k * probs.itemsize
-    return bank_pitch(matrix.shape[1] * matrix.itemsize, tail_bytes)
+    return bank_pitch(token_bytes, tail_bytes)

@@ -88,7 +88,7 @@ def hybrid_ep(job: Job, machine: Machine) -> Cost:
     combine = Traffic(nvlink, leaving * _pitch(row, 0), summing)
 
     slots = min(job.top_k, peers)
-    memory, rounds = job.tokens * slots * _pitch(row, 0), 0
+    memory, rounds = job.tokens * (1 + slots) * _pitch(row, 0), 0
     if other_nodes:
         # Four banks, and as much again for each slot. A row has room for 8-byte probs.
         pitch = _pitch(row, job.top_k * 8)

@@ -1,7 +1,6 @@
 """Seeded inputs for a whole group, and the check of one rank's results against the reference."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 
@@ -10,6 +9,16 @@ import hybrid_ep
 from .reference import Reference
 
 NAN = float("nan")
+FORMS = (torch.int64, torch.bool, torch.int32, torch.int16)
+
+# Values of `Case.static`. In the second, some ranks drop rows and some have rows to spare.
+ROOMY = ({"capacity": 512},)
+MIXED = (
+    {"capacity": 24},
+    {"expert_capacity": 8, "zero_unused": True},
+    {"capacity": 200, "zero_unused": True},
+    {"expert_capacity": 64},
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Case:
     probs_dtype: torch.dtype = torch.float32
     weighted: bool = True
     seed: int = 0
+    static: tuple = ({},)  # each rank's further arguments to `plan`
 
     def buffer(self, me, **settings):
         sizes = {"hidden_size": self.hidden, "num_experts": self.local_experts * me.size}
@@ -46,13 +56,20 @@ class Group:
         self._generator = torch.Generator().manual_seed(case.seed)
         self.num_experts = case.local_experts * size
         self.routings = [self._routing(rank) for rank in range(size)]
-        self.pads = [of_rank(case.pad_multiple, rank) for rank in range(size)]
-        self.reference = Reference(self.routings, self.num_experts, self.pads)
+        self.options = [
+            {"pad_multiple": of_rank(case.pad_multiple, rank), **of_rank(case.static, rank)}
+            for rank in range(size)
+        ]
+        self.reroute()
         self.xs = self.random_tokens()
         self.probs = [self._random(routing.shape, case.probs_dtype) for routing in self.routings]
 
+    def reroute(self):
+        """After a change to `routings`."""
+        self.reference = Reference(self.routings, self.num_experts, self.options)
+
     def plan(self, me, buffer):
-        return buffer.plan(self.routings[me.rank].to(me.device), pad_multiple=self.pads[me.rank])
+        return buffer.plan(self.routings[me.rank].to(me.device), **self.options[me.rank])
 
     def random_tokens(self):
         shapes = [(len(routing), self.case.hidden) for routing in self.routings]
@@ -72,7 +89,17 @@ class Group:
         return mine.to(me.device)
 
     def assert_dispatched(self, rank, rows, xs):
-        assert_same(rows, self.reference.dispatch(rank, xs), self.case.dtype)
+        assert_same(self.defined(rank, rows), self.reference.dispatch(rank, xs), self.case.dtype)
+
+    def assert_moved(self, rank, rows, xs):
+        """Bit for bit, in any type."""
+        assert rows.dtype == xs[0].dtype
+        right = self.reference.dispatch(rank, [as_bytes(x) for x in xs])
+        assert_same(self.defined(rank, as_bytes(rows)), right, torch.uint8)
+
+    def defined(self, rank, rows):
+        """With zeros in the rows that may hold anything."""
+        return rows.detach().cpu().where(self.reference.defined[rank][:, None], 0)
 
     def assert_combined(self, rank, y, rows):
         magnitude = self.reference.combine(rank, [theirs.abs() for theirs in rows])
@@ -109,6 +136,12 @@ class Group:
         return torch.zeros(tokens, 1 + experts, dtype=form).scatter_(1, ids + 1, True)[:, 1:]
 
 
+def as_bytes(matrix):
+    flat = torch.empty(matrix.numel(), dtype=matrix.dtype)
+    flat.view(matrix.shape).copy_(matrix.detach())
+    return flat.view(torch.uint8).view(len(matrix), matrix.shape[1] * matrix.itemsize)
+
+
 def assert_same(found, right, dtype):
     assert (found.dtype, found.shape) == (dtype, right.shape)
     assert torch.equal(found.detach().cpu().double(), right)
@@ -129,9 +162,9 @@ def check_counts(me, plan, reference):
     padded = reference.padded_counts[me.rank]
     assert plan.tokens_per_expert.tolist() == reference.counts[me.rank]
     assert plan.padded_tokens_per_expert.tolist() == plan.split_sizes == padded
-    assert plan.expert_offsets.tolist() == list(accumulate(padded))
-    assert plan.num_rows == sum(padded)
-    assert not plan.overflowed
+    assert plan.expert_offsets.tolist() == reference.offsets[me.rank]
+    assert plan.num_rows == len(reference.origins[me.rank])
+    assert plan.overflowed.item() is reference.overflowed[me.rank]
     tensors = (plan.tokens_per_expert, plan.padded_tokens_per_expert, plan.expert_offsets)
     assert [tensor.dtype for tensor in tensors] == [torch.int64, torch.int64, torch.int32]
     assert {tensor.device for tensor in (*tensors, plan.overflowed)} == {me.device}
@@ -169,7 +202,7 @@ def check_combine(me, group, plan):
     group.assert_combined(rank, y, [r.double() * w.double()[:, None] for r, w in pairs])
     spread = group.reference.dispatch(rank, y_grads)
     scaled, products = spread * all_weights[rank].double()[:, None], spread * all_rows[rank]
-    assert_rounded(rows.grad, scaled, case.dtype, scaled.abs(), 1)
+    assert_rounded(group.defined(rank, rows.grad), scaled, case.dtype, scaled.abs(), 1)
     magnitude = products.abs().sum(1)
     assert_rounded(weights.grad, products.sum(1), weights.dtype, magnitude, case.hidden, case.dtype)
 

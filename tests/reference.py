@@ -18,23 +18,49 @@ def routes_of(routing):
 
 
 class Reference:
-    def __init__(self, routings, num_experts, pad_multiples):
+    def __init__(self, routings, num_experts, options):
+        """`options` are each rank's keyword arguments to `plan`."""
         self.tokens = [len(routing) for routing in routings]
         by_expert = [[] for _ in range(num_experts)]
         for source, routing in enumerate(routings):
             for token, column, expert in routes_of(routing):
                 by_expert[expert].append((source, token, column))
         share = num_experts // len(routings)
-        self.counts, self.padded_counts, self.origins = [], [], []
-        for rank, multiple in enumerate(pad_multiples):
-            blocks = by_expert[rank * share : (rank + 1) * share]
-            padded = [block + [None] * (-len(block) % multiple) for block in blocks]
-            self.counts.append([len(block) for block in blocks])
-            self.padded_counts.append([len(block) for block in padded])
-            self.origins.append([origin for block in padded for origin in block])
+        self.counts, self.padded_counts, self.offsets = [], [], []
+        self.origins, self.defined, self.overflowed = [], [], []
+        for rank, theirs in enumerate(options):
+            self._lay_out(by_expert[rank * share : (rank + 1) * share], **theirs)
+
+    def _lay_out(
+        self, wanted, pad_multiple, capacity=None, expert_capacity=None, zero_unused=False
+    ):
+        origins, defined, counts, padded_counts, offsets = [], [], [], [], []
+
+        def leave_unused(rows):
+            origins.extend([None] * rows)
+            defined.extend([zero_unused] * rows)
+
+        for block in wanted:
+            room = expert_capacity if capacity is None else capacity - len(origins)
+            padded = (block + [None] * (-len(block) % pad_multiple))[:room]
+            origins += padded
+            defined += [True] * len(padded)
+            if expert_capacity is not None:
+                leave_unused(expert_capacity - len(padded))
+            counts.append(len(padded) - padded.count(None))
+            padded_counts.append(len(padded))
+            offsets.append(len(origins))
+        if capacity is not None:
+            leave_unused(capacity - len(origins))
+        self.counts.append(counts)
+        self.padded_counts.append(padded_counts)
+        self.offsets.append(offsets)
+        self.origins.append(origins)
+        self.defined.append(torch.tensor(defined, dtype=torch.bool))  # which rows must be right
+        self.overflowed.append(sum(counts) < sum(map(len, wanted)))
 
     def real(self, rank):
-        """Which of the rank's rows are not padding."""
+        """Which of the rank's rows are neither padding nor unused."""
         return torch.tensor([origin is not None for origin in self.origins[rank]], dtype=torch.bool)
 
     def block(self, rank, source):
@@ -69,3 +95,14 @@ class Reference:
                 if origin is not None and origin[0] == rank:
                     result[origin[1]][origin[2]] = value
         return torch.tensor(result, dtype=torch.float64).view(shape)
+
+
+def quantise(x):
+    """e4m3 values, their scales, and the two multiplied in the type of `x`. For finite values."""
+    values, scales, restored = [], [], []
+    for block in x.float().split(128, 1):
+        scale = (block.abs().amax(1, keepdim=True) / 448).clamp(min=2.0**-126)
+        values.append((block * (1 / scale)).to(torch.float8_e4m3fn))
+        scales.append(scale)
+        restored.append(values[-1].float() * scale)
+    return torch.cat(values, 1), torch.cat(scales, 1), torch.cat(restored, 1).to(x.dtype)

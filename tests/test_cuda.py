@@ -1,8 +1,6 @@
-"""What only a GPU has: streams, graphs, SM limits, NCCL beside us, and offsets past 32 bits."""
+"""What only a GPU has: streams, SM limits, NCCL beside us, and offsets past 32 bits."""
 
 import ctypes
-import json
-import tempfile
 from itertools import pairwise
 
 import pytest
@@ -12,8 +10,8 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep import _failure, _layout, _limits
 
-from .cases import Case, Group, check_case
-from .programs import run_ranks
+from . import traces
+from .cases import Case, Group
 
 BOTH = ["cuda-bulk", "cuda-plain"]
 BULK = ["cuda-bulk"]
@@ -26,6 +24,7 @@ def test_python_mirrors_the_extension():
     assert extension.MAX_NODE_SIZE == _limits.MAX_NODE_SIZE
     assert extension.MAX_NODES == _limits.MAX_NODES
     assert extension.NOTE_BYTES == _layout.NOTE_BYTES
+    assert extension.BLOCK_VALUES == _layout.BLOCK_VALUES
     assert extension.WINDOW_STRIDE == _limits.WINDOW_STRIDE
     assert extension.CONTROL_BYTES <= _layout.NOTES_OFFSET
     assert ctypes.sizeof(_failure.Failure) == extension.FAILURE_BYTES
@@ -122,60 +121,6 @@ def test_nccl_on_a_side_stream_in_either_order(me):
         assert gathered.mean(1).tolist() == list(range(me.size))
 
 
-@pytest.mark.ranks(2, "2x2", backends=BULK)
-def test_a_graph_outlives_growth(me):
-    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(hidden_size=4096)
-    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        rows, _ = hybrid_ep.dispatch(x, plan)
-        y = hybrid_ep.combine(rows, plan)
-    for tokens in (8, 900):
-        check_case(me, Case(tokens=(tokens,)), buffer)
-        xs = group.random_tokens()
-        x.copy_(xs[me.rank])
-        graph.replay()
-        group.assert_dispatched(me.rank, rows, xs)
-        assert torch.equal(y, 2 * x)
-
-
-@pytest.mark.ranks("2x1", backends=BULK)
-def test_a_capture_over_two_allocations_is_refused_between_nodes(me):
-    buffer = me.buffer(hidden_size=4096)
-    group, plan = check_case(me, Case(tokens=(300,)), buffer)
-    x = group.xs[me.rank].to(me.device)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        x.mul_(1)
-        with pytest.raises(hybrid_ep.HybridEPError, match="NCCL_GRAPH_REGISTER=0"):
-            hybrid_ep.dispatch(x, plan)
-    check_case(me, Case(), buffer)
-
-
-@pytest.mark.gpu
-def test_exit_with_a_live_graph_between_nodes():
-    assert run_ranks(2, "tests/programs/keep_graph.py").stdout.count("replayed") == 2
-
-
-@pytest.mark.ranks(1, backends=BULK)
-def test_what_cannot_be_captured_says_so(me):
-    buffer, routing = me.buffer(), torch.zeros(4, 2, dtype=torch.int64, device=me.device)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        routing.zero_()
-        with pytest.raises(hybrid_ep.HybridEPError, match="before the capture"):
-            buffer.plan(routing)
-        with pytest.raises(hybrid_ep.HybridEPError, match="before capturing"):
-            me.buffer()
-    check_case(me, Case(), buffer)
-
-
-def traced_kernels(profile):
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(path := f"{folder}/trace.json")
-        with open(path) as trace:
-            kernels = [e for e in json.load(trace)["traceEvents"] if e.get("cat") == "kernel"]
-    return sorted(kernels, key=lambda kernel: kernel["ts"])
-
-
 @pytest.mark.ranks("2x2", backends=BULK)
 def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
     me.use_rounds(1)
@@ -188,7 +133,7 @@ def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
         me.meet()
         hybrid_ep.dispatch(x, plan)
         torch.cuda.synchronize()
-    kernels = traced_kernels(profile)
+    kernels = traces.read(profile)["kernel"]
     ours = [kernel for kernel in kernels if "hybrid_ep::" in kernel["name"]]
     pulls = [second for first, second in pairwise(ours) if "ready_kernel" in first["name"]]
     transfers = [kernel for kernel in kernels if "nccl" in kernel["name"]][1:-1]  # not the notes
@@ -217,7 +162,7 @@ def test_only_our_kernels_run_and_within_num_sms(me):
         rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
         torch.autograd.grad(hybrid_ep.combine(rows, plan, row_probs), (x, probs), y_grad)
         torch.cuda.synchronize()
-    kernels = traced_kernels(profile)
+    kernels = traces.read(profile)["kernel"]
     kernels = [kernel for kernel in kernels if me.nodes == 1 or "nccl" not in kernel["name"]]
     names = {kernel["name"] for kernel in kernels}
     assert all("hybrid_ep::" in name for name in names), names

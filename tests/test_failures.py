@@ -222,7 +222,7 @@ def test_a_rank_that_missed_a_growth_is_a_mismatch(me):
     buffer = me.buffer(hidden_size=8, max_tokens=4)
     routing = torch.zeros(12, 2, dtype=torch.int64, device=me.device)
     if me.rank == 1:
-        interrupt_once(buffer._exchange, "_grow")
+        interrupt_once(buffer._exchange.layouts, "grow")
         with pytest.raises(KeyboardInterrupt):
             buffer.plan(routing)
     with pytest.raises(RankMismatch, match="room for 12 tokens"):

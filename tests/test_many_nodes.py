@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from hybrid_ep._buffer import find_backend
-from hybrid_ep._layout import ROWS_OFFSET, bank_pitch, lay_out
+from hybrid_ep._cargo import Cargo
+from hybrid_ep._layout import BANKS_OFFSET, bank_pitch, lay_out
 from hybrid_ep._rounds import list_rounds
 from hybrid_ep._settings import Settings
+from hybrid_ep._tables import Request
 from hybrid_ep._window import Windows
 
 from .cases import Case, Group, assert_same
@@ -28,12 +30,17 @@ class Player:
         self.backend.end()
         return result
 
-    def complete(self, pad_multiple):
+    def split(self, routing, layout):
+        request = Request(*routing.shape, routing.dtype is torch.bool, 4)
+        self.tables = self.backend.planner.new_tables(request, layout)
+        return self.planner.split(self.tables, routing)
+
+    def complete(self):
         planner, tables = self.backend.planner, self.tables
-        planner.count(tables, pad_multiple)
+        planner.count(tables)
         demand = planner.demand(tables)
         planner.fill(tables)
-        sizes, tokens = self.planner.sizes(tables), tables.routing_shape[0]
+        sizes, tokens = self.planner.sizes(tables), tables.request.tokens
         tables.rounds = list_rounds(tables.banks, self.settings.node, tokens, demand.tokens, sizes)
 
     def move(self, name, number, *arguments):
@@ -42,7 +49,7 @@ class Player:
     def banks(self, number, pitch):
         """What the round sends to each node, and receives from it."""
         this, banks = self.tables.rounds[number], self.tables.banks
-        window = self.backend.view_window()[ROWS_OFFSET:]
+        window = self.backend.view_window()[BANKS_OFFSET:]
 
         def parts(row, counts):
             return window[row * pitch :][: sum(counts) * pitch].split([n * pitch for n in counts])
@@ -84,28 +91,28 @@ def test_groups_up_to_the_limits(me, nodes, node_size):
         me.choose_mover(player.backend)
         me.cleanup.callback(player.backend.drain)
 
-    routings = [routing.to(me.device) for routing in group.routings]
-    split = [p.step(p.planner.split, r, layout) for p, r in zip(players, routings, strict=True)]
-    for player, (departures, _) in zip(players, split, strict=True):
-        rail = split[player.settings.position :: node_size]
-        letters = torch.stack([theirs[player.settings.node] for _, theirs in rail])
-        player.tables = player.step(player.planner.join, departures, letters, layout)
+    routings = [routing.to(me.device).contiguous() for routing in group.routings]
+    sent = [p.step(p.split, r, layout) for p, r in zip(players, routings, strict=True)]
+    for player, own in zip(players, sent, strict=True):
+        rail = sent[player.settings.position :: node_size]
+        arrived = torch.stack([theirs[player.settings.node] for theirs in rail])
+        player.step(player.planner.join, player.tables, own, arrived)
     all_rows = group.random_rows()
     for rank, player in enumerate(players):
-        player.step(player.complete, 4)
-        player.x, player.probs = group.xs[rank].to(me.device), group.probs[rank].to(me.device)
-        player.results = all_rows[rank].to(me.device)
-        player.rows, player.y = torch.empty_like(player.results), torch.empty_like(player.x)
-        player.row_probs = player.probs.new_empty(len(player.rows))
+        player.step(player.complete)
+        x, probs = group.xs[rank].to(me.device), group.probs[rank].to(me.device)
+        player.results, player.y = all_rows[rank].to(me.device), torch.empty_like(x)
+        rows = torch.empty_like(player.results)
+        player.cargo = Cargo(x, rows, probs, probs.new_empty(len(rows)))
 
     pitch = bank_pitch(24 * 2, 40 * 4)
     for number in range(len(players[0].tables.rounds)):
         for player in players:
-            player.move("stage", number, pitch, player.x, player.probs)
+            player.move("stage", number, pitch, player.cargo)
         for sent, received in links(players, number, pitch):
             received.copy_(sent)
         for player in players:
-            player.move("pull", number, pitch, player.rows, player.row_probs)
+            player.move("pull", number, pitch, player.cargo)
         for player in players:
             player.move("push", number, pitch, player.results, None, None)
         for player in players:
@@ -117,8 +124,8 @@ def test_groups_up_to_the_limits(me, nodes, node_size):
 
     for rank in (0, 33, 35, len(players) // 2, len(players) - 1):
         player = players[rank]
-        group.assert_dispatched(rank, player.rows, group.xs)
+        group.assert_dispatched(rank, player.cargo.rows, group.xs)
         assert_same(
-            player.row_probs, group.reference.dispatch_probs(rank, group.probs), torch.float32
+            player.cargo.row_probs, group.reference.dispatch_probs(rank, group.probs), torch.float32
         )
         group.assert_combined(rank, player.y, all_rows)

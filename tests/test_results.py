@@ -4,19 +4,16 @@ from contextlib import closing
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import hybrid_ep
 from hybrid_ep._bench.simulated import SimulatedGroup
 from hybrid_ep._settings import Settings
 
-from .cases import Case, Group, assert_same, check_case
+from .cases import FORMS, Case, Group, assert_same, check_case
 from .conftest import NODES
-
-FORMS = (torch.int64, torch.bool, torch.int32, torch.int16)
-ROUTINGS = ("uniform", "repeats", "holes", "skewed", "unrouted", "expert 0", "twice")
-ROW_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+from .strategies import CASES, seeded
 
 CORNERS = {
     "uneven ranks": Case(tokens=(64, 17, 1, 0), pad_multiple=(8,)),
@@ -68,26 +65,6 @@ def test_no_group(me):
     check_case(me, Case(), me.buffer(alone=True))
 
 
-def each_rank(values):
-    return st.lists(values, min_size=1, max_size=4).map(tuple)
-
-
-CASES = st.builds(
-    Case,
-    tokens=each_rank(st.integers(0, 40) | st.integers(0, 300)),
-    hidden=st.integers(1, 130) | st.integers(1, 40).map(lambda n: 8 * n) | st.just(2056),
-    local_experts=st.integers(1, 9),
-    top_k=each_rank(st.integers(1, 10)),
-    pad_multiple=each_rank(st.sampled_from((1, 2, 7, 16, 128))),
-    form=each_rank(st.sampled_from(FORMS)),
-    routing=st.sampled_from(ROUTINGS),
-    dtype=st.sampled_from(ROW_TYPES),
-    probs_dtype=st.sampled_from((*ROW_TYPES, torch.float64)),
-    weighted=st.booleans(),
-    seed=st.integers(0, 2**31),
-)
-
-
 def check_any_case(me, case, num_sms, grows):
     small = {"max_tokens": 3, "top_k": 1} if grows else {}
     check_case(me, case, case.buffer(me, num_sms=num_sms, **small))
@@ -99,14 +76,7 @@ def check_any_case(me, case, num_sms, grows):
     + [pytest.param(shape, 12, marks=pytest.mark.slow) for shape in NODES[1:]],
 )
 def test_random_cases(run, backend, shape, examples):
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],  # shrinking would restart the ranks for every try
-        suppress_health_check=list(HealthCheck),
-    )
+    @seeded(examples)
     @given(CASES, st.sampled_from((None, 1, 3)), st.booleans())
     def check(case, num_sms, grows):
         run(shape, backend, check_any_case, case=case, num_sms=num_sms, grows=grows)
@@ -132,7 +102,7 @@ def test_groups_up_to_the_limits(me, ranks, local_experts):
         all_rows = group.random_rows()
         ys = simulated.combine(plans, on_device(all_rows))
     for rank in (0, 31, 32, ranks // 2, ranks - 1):
-        rows, row_probs = dispatched[rank]
+        rows, row_probs = dispatched[rank].rows, dispatched[rank].row_probs
         group.assert_dispatched(rank, rows, group.xs)
         assert_same(row_probs, group.reference.dispatch_probs(rank, group.probs), torch.float32)
         group.assert_combined(rank, ys[rank], all_rows)

@@ -10,6 +10,16 @@
 
 namespace hybrid_ep {
 
+// The table with its true count.
+__device__ inline Table resolve(Table table) {
+  if (table.items) {
+    const Range range = *table.range;
+    table.items += range.begin;
+    table.count = range.end - range.begin;
+  }
+  return table;
+}
+
 // Past the end of the table, an item with no entries.
 __device__ inline Item load_item(const Table& table, uint32_t index) {
   if (index >= static_cast<uint32_t>(table.count)) return {0, 0, kLocal, 0};
@@ -28,34 +38,48 @@ __device__ inline const char* term_address(const SumParams& p, int term) {
   return term >= 0 ? p.rows.row(term) : p.slots.row(~term);
 }
 
-// True if the kernel must return at once. All ones is NaN in every float type.
+__device__ inline void poison(const Span& span) {
+  for (int64_t i = grid_thread_id(); i < span.bytes; i += grid_threads())
+    span.data[i] = span.poison;
+}
+
+// True if the kernel must return at once.
 __device__ inline bool poison_if_failed(const Guard& guard) {
   if (!guard.failed || !*guard.failed) return false;
-  const auto fill = [](const Span& span) {
-    for (int64_t i = grid_thread_id(); i < span.bytes; i += grid_threads()) span.data[i] = -1;
-  };
-  fill(guard.rows);
-  fill(guard.scalars);
+  poison(guard.rows);
+  poison(guard.scalars);
   return true;
 }
 
-// A warp for each row of padding. `scalars` has an element of `scalar_bytes` a row, or is null.
+// A warp for each row. Side jobs go from the last warp down: with a short table, the first ones
+// have the rows to move.
 template <int kBytes>
-__device__ void zero_padding(const ScatterParams& p, char* scalars, int scalar_bytes) {
-  // From the last warp down: with a short table, the first ones have the rows to move.
-  for (int i = grid_warps() - 1 - grid_warp_id(); i < p.padding.count; i += grid_warps()) {
-    const int row = p.padding.rows[i];
-    auto* const out = reinterpret_cast<Word<kBytes>*>(p.out.row(row));
-    for (int word = lane_id(); word < p.row_bytes / kBytes; word += 32) out[word] = {};
-    if (scalars && lane_id() == 0) store_scalar(scalars, row, scalar_bytes, 0);
+__device__ void zero_rows(const Padding& padding, const Matrix& out, int row_bytes) {
+  if (!padding.count) return;
+  const int end = padding.bounds[padding.zero_unused ? 2 : 1];
+  for (int i = padding.bounds[0] + grid_warps() - 1 - grid_warp_id(); i < end; i += grid_warps()) {
+    auto* const row = reinterpret_cast<Word<kBytes>*>(out.row(padding.rows[i]));
+    for (int word = lane_id(); word < row_bytes / kBytes; word += 32) row[word] = {};
+  }
+}
+
+// `scalars` has an element for each row, or is null.
+__device__ inline void zero_scalars(const Padding& padding, char* scalars, int bytes) {
+  if (!padding.count || !scalars) return;
+  // Not the very last warps, which are busy with the probs that are not zero.
+  const int thread = (grid_threads() * 3 / 4 + grid_thread_id()) % grid_threads();
+  const int end = padding.bounds[2];
+  for (int i = padding.bounds[0] + thread; i < end; i += grid_threads()) {
+    store_scalar(scalars, padding.rows[i], bytes, 0);
   }
 }
 
 // Everything that a scatter does besides moving rows.
 template <int kBytes>
 __device__ void scatter_side_jobs(const ScatterParams& p) {
-  zero_padding<kBytes>(p, p.probs.step == kPullProbs ? p.probs.by_row : nullptr, p.probs.bytes);
   scatter_probs(p.probs, Crew::whole_block());
+  zero_scalars(p.padding, p.probs.step == kPullProbs ? p.probs.by_row : nullptr, p.probs.bytes);
+  zero_rows<kBytes>(p.padding, p.out, p.row_bytes);
 }
 
 // Rows wider than a worker can hold are cut into equal chunks. A unit of work is one chunk of one
@@ -70,12 +94,21 @@ struct Chunking {
         chunk_bytes(chunks ? round_up(ceil_div(row_bytes, chunks), multiple) : 0),
         row_bytes(row_bytes) {}
 
-  __host__ __device__ uint32_t units(const Table& table) const {
+  // With shorter chunks if there would not be `workers` units otherwise.
+  static Chunking spread(const Table& table, int row_bytes, int max_chunk_bytes, int workers) {
+    constexpr int kMinChunkBytes = 2048;
+    const int wanted = ceil_div(workers, std::clamp(table.count, 1, workers));
+    const int bytes = round_up(ceil_div(row_bytes, wanted), 128);
+    return {row_bytes, std::clamp(bytes, kMinChunkBytes, max_chunk_bytes), 128};
+  }
+
+  int64_t most_units(const Table& table) const { return int64_t{table.count} * chunks; }
+  __device__ uint32_t units(const Table& table) const {
     return static_cast<uint32_t>(table.count) * chunks;
   }
-  __device__ uint32_t item(uint32_t unit) const { return chunks == 1 ? unit : unit / chunks; }
+  __device__ uint32_t item(uint32_t unit) const { return chunks <= 1 ? unit : unit / chunks; }
   __device__ int offset(uint32_t unit) const {
-    return chunks == 1 ? 0 : unit % chunks * chunk_bytes;
+    return chunks <= 1 ? 0 : unit % chunks * chunk_bytes;
   }
   __device__ int bytes(uint32_t unit) const { return min(chunk_bytes, row_bytes - offset(unit)); }
 };

@@ -11,8 +11,9 @@ struct Crew {
   int member;
   int size;
 
+  // From the last thread down: with a short table, the first warps have the rows to move.
   __device__ static Crew whole_block() {
-    return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+    return {static_cast<int>(blockDim.x - 1 - threadIdx.x), static_cast<int>(blockDim.x)};
   }
 };
 
@@ -50,7 +51,13 @@ __device__ inline char* element(const Probs& p, char* array, int index) {
   return array + int64_t{index} * p.bytes;
 }
 
-// Nothing, if `to` is null.
+// Null if the entry's route was dropped.
+__device__ inline char* in_rows(const Probs& p, int entry) {
+  const int row = p.rows[entry];
+  return row == kNoTerm ? nullptr : element(p, p.by_row, row);
+}
+
+// Nothing, if `to` is null; a zero, if `from` is.
 struct ScalarMove {
   const char* from;
   char* to;
@@ -70,7 +77,7 @@ __device__ void move_scalars(int begin, int end, int bytes, Crew crew, Describe 
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      values[k] = moves[k].to ? load_scalar(moves[k].from, bytes) : 0;
+      values[k] = moves[k].to && moves[k].from ? load_scalar(moves[k].from, bytes) : 0;
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
@@ -89,12 +96,12 @@ __device__ inline void scatter_probs(const Probs& p, Crew crew) {
                         cell >= 0 ? in_own_window(p, route) : nullptr};
     });
   } else if (p.step == kPullProbs) {
-    const BlockShare share(p.entries);
+    const BlockShare share(*p.entries);
     move_scalars(share.begin, share.end, p.bytes, crew, [&](int entry) {
       const Origin origin = p.origins[entry];
       const char* from = origin.rank == kLocal ? element(p, p.by_token, origin.index)
                                                : in_window(p, origin.rank, origin.index);
-      return ScalarMove{from, element(p, p.by_row, p.rows[entry])};
+      return ScalarMove{from, in_rows(p, entry)};
     });
   }
 }
@@ -112,11 +119,11 @@ __device__ inline void clear_probs(const Probs& p) {
 // The steps that go with `sum_rows`.
 __device__ inline void sum_probs(const Probs& p, Crew crew) {
   if (p.step == kPushProbs) {
-    const BlockShare share(p.entries);
+    const BlockShare share(*p.entries);
     move_scalars(share.begin, share.end, p.bytes, crew, [&](int entry) {
       const Origin origin = p.origins[entry];
       char* to = origin.rank == kLocal ? nullptr : in_window(p, origin.rank, origin.index);
-      return ScalarMove{element(p, p.by_row, p.rows[entry]), to};
+      return ScalarMove{in_rows(p, entry), to};
     });
   } else if (p.step == kReturnProbs) {
     // The same tokens that this block cleared.

@@ -80,6 +80,13 @@ __device__ inline void store_shared(uint32_t address, uint4 value) {
                : "memory");
 }
 
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+__device__ inline void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 // Eight bytes of shared memory that count arriving threads and the bytes of bulk loads.
 struct SharedBarrier {
   uint32_t address;

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "tables.h"
+
 namespace hybrid_ep {
 
 constexpr uint32_t kAllLanes = 0xffffffffu;
@@ -25,15 +27,26 @@ __device__ inline float warp_sum(float value) {
   return value;
 }
 
-// The part of [0, count) that this block owns, when blocks own contiguous and equal shares.
+// Over this lane and those below it.
+__device__ inline int warp_prefix_sum(int value) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += lower;
+  }
+  return value;
+}
+
+// The part of a range that this block owns, when blocks own contiguous and equal shares.
 struct BlockShare {
   int begin;
   int end;
 
-  __device__ explicit BlockShare(int count) {
-    const int share = (count + gridDim.x - 1) / gridDim.x;
-    begin = min(count, static_cast<int>(blockIdx.x) * share);
-    end = min(count, begin + share);
+  __device__ explicit BlockShare(int count) : BlockShare(Range{0, count}) {}
+
+  __device__ explicit BlockShare(Range range) {
+    const int share = (range.end - range.begin + gridDim.x - 1) / gridDim.x;
+    begin = min(range.end, range.begin + static_cast<int>(blockIdx.x) * share);
+    end = min(range.end, begin + share);
   }
 };
 

@@ -13,9 +13,9 @@ Queue::Queue(int ordinal, int sms) : context_(ordinal) {
   launcher.sms = sms;
   launcher.shared_bytes = context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   load_barrier(launcher);
-  load_plan_source(launcher);
-  load_plan_destination(launcher);
+  load_plan(launcher);
   load_plan_rail(launcher);
+  load_scatter_fp8(launcher);
   load_scatter_plain(launcher);
   load_scatter_weighted(launcher);
   load_sum_plain(launcher);

@@ -31,16 +31,17 @@ struct Places {
 struct Span {
   char* data;
   int64_t bytes;
+  char poison;  // every byte of a NaN; zero for a type that has none
 };
 
-// After a failed barrier, a mover fills the caller's results with NaN and moves nothing.
+// After a failed barrier, a mover fills the caller's results with poison and moves nothing.
 struct Guard {
   const uint32_t* failed;  // null if there is no peer to fail
   Span rows;
   Span scalars;
 };
 
-// Mirrored in hybrid_ep/_cuda/movers.py.
+// Mirrored in hybrid_ep/_cuda/structs.py.
 enum ProbStep : int {
   kNoProbs,
   kStageProbs,   // by_token -> this rank's window
@@ -60,7 +61,7 @@ struct Probs {
   int tokens;
   int columns;
   int width;
-  int entries;
+  const Range* entries;  // of `origins` and `rows`
   const int* cells;
   const int* terms;  // null if no route returns from `by_row`
   const int* spots;  // each route's place in the window; null if that is its own number
@@ -73,9 +74,12 @@ struct Weights {
   Type type;
 };
 
+// The rows that no route fills. All get a zero prob.
 struct Padding {
   const int* rows;
-  int count;
+  const int* bounds;  // in `rows`: the start of the padding, that of the unused rows, and their end
+  int count;          // a bound; 0 if this launch leaves them alone
+  bool zero_unused;
 };
 
 // out[entry] = from[item], for each entry of each item; padding becomes zero.
@@ -112,6 +116,19 @@ struct WeightedScatterParams {
   Weights dots;  // null if not wanted; then `rows` is not read
 };
 
+// A scatter of tokens that are quantised on their way. In a window, a quantised token is its e4m3
+// values and, from the next multiple of 16 bytes, an fp32 scale for each block of them.
+constexpr int kBlockValues = 128;
+struct Fp8ScatterParams {
+  ScatterParams scatter;  // `row_bytes` is that of `out`
+  Type type;              // of values before they are quantised, and after they are restored
+  int width;              // values in a token
+  bool local_is_fp8;      // else a local token is quantised here
+  bool restores;          // `out` is of `type`; else of e4m3, with these scales:
+  Matrix scales;
+  Span scales_guard;
+};
+
 // The widest access, up to 16 bytes, that suits rows of this size in all these matrices.
 inline int common_alignment(int row_bytes, std::initializer_list<Matrix> matrices) {
   uint64_t bits = row_bytes | 16;
@@ -125,6 +142,7 @@ void scatter_rows_bulk(const ScatterParams& params, const Launcher& launcher);
 void scatter_rows_plain(const ScatterParams& params, int alignment, const Launcher& launcher);
 void sum_rows_bulk(const SumParams& params, const Launcher& launcher);
 void sum_rows_plain(const SumParams& params, int alignment, const Launcher& launcher);
+void scatter_rows_fp8(const Fp8ScatterParams& params, const Launcher& launcher);
 void scatter_rows_weighted(const WeightedScatterParams& params, const Launcher& launcher);
 
 inline void scatter_rows(const ScatterParams& p, const Launcher& launcher) {
@@ -141,6 +159,7 @@ inline void sum_rows(const SumParams& p, const Launcher& launcher) {
 
 // Returns whether the code that this card runs was built with bulk copies.
 bool load_scatter_bulk(const Launcher& launcher);
+void load_scatter_fp8(const Launcher& launcher);
 void load_scatter_plain(const Launcher& launcher);
 void load_scatter_weighted(const Launcher& launcher);
 void load_sum_bulk(const Launcher& launcher);

@@ -55,11 +55,29 @@ struct alignas(8) Mark {
   int visit;
 };
 
-// Where a round starts in the destination's tables.
-struct RoundStart {
-  int entry;
-  int pull;
-  int push;
+// How a rank's rows are laid out. Part of `Request` in hybrid_ep/_tables.py.
+struct Room {
+  int pad_multiple;
+  int rows;             // of a static plan; else -1
+  int expert_capacity;  // or -1
+
+  __host__ __device__ bool is_static() const { return rows >= 0; }
+};
+
+// Where things start in a plan's tables: the movers' ranges. Each of the first three has an element
+// for every round, and one for the end.
+struct Bounds {
+  int* entries;
+  int* pulls;
+  int* pushes;
+  int* idle;  // as `Padding::bounds`
+};
+
+// What a static plan had to drop of this rank's routing, in pinned memory for `check()`. Mirrored
+// by `Misrouting` in hybrid_ep/_failure.py.
+struct Misrouting {
+  int64_t bad_id;  // an id out of range, or 0
+  int64_t width;   // the routes of a token that had too many, or 0
 };
 
 // From `count_rows` to `fill_tables`, a source each, starting at rank + 1 and ending with this one.
@@ -75,6 +93,7 @@ struct Gap {
   int first_row;  // of its padding
   int rows;
   int before;  // padding rows of earlier experts
+  int used;    // rows with padding, of this expert and earlier ones
 };
 
 // From `count_rows` to `fill_tables`.
@@ -82,6 +101,7 @@ struct Sizes {
   int rows;  // with padding
   int entries;
   int visits;
+  int padding;
 };
 
 // For the host, in pinned memory, followed by an int64 for each local expert: its padded count.
@@ -95,7 +115,6 @@ struct Report {
   int64_t rows;  // with padding
   int64_t entries;
   int64_t visits;
-  int64_t remote_visits;
 };
 
 // The planning region of a window, as byte offsets from the window's start.
@@ -147,9 +166,11 @@ struct PlanContext {
   int rounds;  // 0 in one node; these three are `Banks` in hybrid_ep/_layout.py
   int round_tokens;
   int bank_rows;
+  int top_k;
   PlanRegion region;
 
   __host__ __device__ int local_experts() const { return experts / (ranks * nodes); }
+  __host__ __device__ bool alone() const { return ranks * nodes == 1; }
   __host__ __device__ int span() const { return nodes * round_tokens; }
 
   template <typename T>
@@ -167,34 +188,44 @@ struct PublishParams {
 
 struct CountParams {
   PlanContext context;
-  int pad_multiple;
+  Room room;
   int64_t* tokens_per_expert;         // out
   int64_t* padded_tokens_per_expert;  // out
   int* expert_offsets;                // out
   uint64_t* identity;                 // out: the epoch at which the plan was made
-  Report* report;                     // out
-  RoundStart* round_starts;           // out, pinned, [rounds + 1]
+  Bounds bounds;                      // out
+  bool* overflowed;                   // out, for a static plan
+  Misrouting* misrouting;             // likewise
+  Report* report;                     // out, for an exact plan
   uint64_t ticket;
 };
 
-// It may be launched before the host knows the sizes. If they pass the room, it does nothing.
+// It may be launched before the host knows the sizes. If they pass the space, it does nothing.
 struct FillParams {
   PlanContext context;
-  int room_for_rows;
-  int room_for_visits;
-  const int* cells;
+  Room room;
+  int space_for_rows;
+  int space_for_visits;
+  int* cells;
   int* terms;
   Item* pulls;      // out, [visits]
   Item* pushes;     // out, [remote visits]
   Origin* origins;  // out, [entries]
-  int* rows;        // out: each entry's row, then the rows that are padding
+  int* rows;        // out: each entry's row, then the rows that are padding, then the unused ones
 };
 
 void publish_routes(const PublishParams& params, const Launcher& launcher);
 void count_rows(const CountParams& params, const Launcher& launcher);
 void fill_tables(const FillParams& params, const Launcher& launcher);
 
-void load_plan_source(const Launcher& launcher);
-void load_plan_destination(const Launcher& launcher);
+// The steps of a static plan that no barrier parts. A small batch takes them in one launch.
+struct CompleteParams {
+  PublishParams publish;  // only for a rank that is alone
+  CountParams count;
+  FillParams fill;
+};
+void complete_plan(const CompleteParams& params, const Launcher& launcher);
+
+void load_plan(const Launcher& launcher);
 
 }  // namespace hybrid_ep

@@ -37,7 +37,7 @@ __device__ void address_token(const SplitParams& p, int token, int node, int row
 }
 
 // A block for each round, and a thread for each token.
-__global__ void __launch_bounds__(kPlanThreads) split_routes_kernel(const SplitParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const SplitParams p) {
   __shared__ int totals[kMaxNodes], first_rows[kMaxNodes], before[kPlanThreads / 32][kMaxNodes];
   __shared__ int widest, bad;
   const PlanContext& c = p.context;
@@ -70,8 +70,9 @@ __global__ void __launch_bounds__(kPlanThreads) split_routes_kernel(const SplitP
       const int rank = c.node * c.ranks + c.rank;
       p.letters.parcel(my_node, round) = {demand_of(p.routing, rank, widest, bad), totals[my_node]};
       // As `Banks` in hybrid_ep/_layout.py.
-      const int packed =
-          2 * c.bank_rows + others_before(c, my_node, [&](int n) { return totals[n]; });
+      const int packed = 2 * c.bank_rows + others_before(c, my_node, [&](int n) {
+                           return p.is_static ? c.round_tokens : totals[n];
+                         });
       first_rows[my_node] = round % 2 * c.bank_rows + (my_node == c.node ? 0 : packed);
     }
     for (int batch = first; batch < end; batch += blockDim.x) {
@@ -115,13 +116,14 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
     const int round = part / c.nodes, node = part % c.nodes;
     if (threadIdx.x < c.nodes) sizes[threadIdx.x] = p.received.parcel(threadIdx.x, round).tokens;
     __syncthreads();
-    const auto size = [&](int of) { return sizes[of]; };
+    const auto size = [&](int of) { return p.sizes ? sizes[of] : c.round_tokens; };
     const bool own = node == c.node;
-    const int before = own ? 0 : sizes[c.node] + others_before(c, node, size);
-    const int total = sizes[c.node] + others_before(c, c.nodes, size);
+    const int before = own ? 0 : size(c.node) + others_before(c, node, size);
+    const int total = size(c.node) + others_before(c, c.nodes, size);
     // Each letter also clears as many tokens as it is short of.
     const int turn = own ? 0 : node + (node < c.node);
-    const int first_cleared = total + turn * c.round_tokens - before - sizes[node];
+    const int first_cleared =
+        p.sizes ? total + turn * c.round_tokens - before - sizes[node] : before;
 
     const int16_t* const from =
         p.received.routes(node, c.rounds) + round * c.round_tokens * p.width;
@@ -130,7 +132,7 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
       const bool routed = i < sizes[node] * p.width;
       to[(routed ? before : first_cleared) * p.width + i] = routed ? from[i] : -1;
     }
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == 0 && p.sizes) {
       p.sizes[2 * round * c.nodes + node] = p.sent.parcel(node, round).tokens;
       p.sizes[(2 * round + 1) * c.nodes + node] = sizes[node];
     }
@@ -146,6 +148,7 @@ __device__ void merge_demands(const MarkParams& p, Demand& result) {
   if (threadIdx.x == 0) tokens = width = 0, first_bad = INT_MAX;
   __syncthreads();
   for (int i = threadIdx.x; i < c.nodes * c.rounds; i += blockDim.x) {
+    if (p.is_static && i / c.rounds != c.node) continue;
     const Demand theirs = demand(i);
     atomicMax(&tokens, theirs.tokens);
     atomicMax(&width, theirs.width);
@@ -153,7 +156,7 @@ __device__ void merge_demands(const MarkParams& p, Demand& result) {
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  const Demand worst = demand(first_bad == INT_MAX ? 0 : first_bad);
+  const Demand worst = demand(first_bad == INT_MAX ? c.node * c.rounds : first_bad);
   result = {tokens, width, worst.bad_rank, worst.bad_id};
 }
 

@@ -5,6 +5,9 @@
 // token r * span, in the order of the relayed bank, and unrouted tokens fill the rest. The relay
 // publishes that as its own, and `mark_rounds` adds where each round's records start.
 //
+// A static plan's transfers have fixed sizes, so there every node's part of a bank is a whole round
+// long, with the unrouted tokens at the end of each.
+//
 // In a letter the experts are numbered anew: by rank in their node, then by the sender's node, then
 // by local expert. So the node's stable sort keeps each source's routes apart and in order.
 #pragma once
@@ -40,6 +43,7 @@ struct SplitParams {
   PlanContext context;
   Routing routing;
   Letters letters;  // out
+  bool is_static;
   // Out, [tokens, width]. Rows are those of the window, and cells count from the round's first.
   int* cells;  // the route's element of the routing, or -1
   int* terms;  // on a token's first route to a node, its row in the banks; else kNoTerm
@@ -52,18 +56,20 @@ struct JoinParams {
   Letters received;
   int width;
   int16_t* routing;  // out, [rounds * span, width]
-  int* sizes;        // out, pinned, [rounds][sent, received][nodes]: tokens
+  int* sizes;        // out, pinned, [rounds][sent, received][nodes]: tokens; null if static
 };
 
 struct MarkParams {
   PlanContext context;
   Letters received;
   int width;
+  bool is_static;
 };
 
 void split_routes(const SplitParams& params, const Launcher& launcher);
 void join_routes(const JoinParams& params, const Launcher& launcher);
-// After `publish_routes`. It also puts the whole rail's demand in the summary.
+// After `publish_routes`. It also puts the whole rail's demand in the summary; for a static
+// plan, only this rank's.
 void mark_rounds(const MarkParams& params, const Launcher& launcher);
 
 void load_plan_rail(const Launcher& launcher);

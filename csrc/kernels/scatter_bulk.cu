@@ -30,39 +30,38 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
   if (lane_id() == 0) loaded.init(params.teams);
   // Orders the barrier's set-up, and the ordinary writes of earlier kernels, before bulk copies.
   fence_shared_proxy();
-  fence_global_proxy();
   __syncwarp();
 
-  const uint32_t units = chunking.units(p.table), stride = grid_warps() * params.teams;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  fence_global_proxy();
+  const Table table = resolve(p.table);
+  const uint32_t units = chunking.units(table), stride = grid_warps() * params.teams;
   uint32_t unit = team * grid_warps() + grid_warp_id();
-  Item item = load_item(p.table, chunking.item(unit));
+  Item item = load_item(table, chunking.item(unit));
   if (poison_if_failed(p.guard)) return;
 
-  const auto start_load = [&] {
-    if (member != 0) return;
-    if (item.count == 0) return loaded.arrive();
-    bulk_load(stage, p.from.of(item) + chunking.offset(unit), chunking.bytes(unit), loaded);
-  };
   // The warp goes on while its first team has work.
   const auto has_work = [&] { return unit - team * grid_warps() < units; };
-
-  if (has_work()) start_load();
-  scatter_side_jobs<16>(p);
-  for (uint32_t parity = 0; has_work(); parity ^= 1) {
-    // Both lookups overlap the load.
-    int row = load_entry(p.table, item, member);
-    const Item next = load_item(p.table, chunking.item(unit + stride));
-    loaded.wait(parity);
-    for (int i = member; i < item.count; row = load_entry(p.table, item, i += team_size)) {
-      if (row == kNoTerm) continue;
-      bulk_store(p.out.row(row) + chunking.offset(unit), stage, chunking.bytes(unit));
+  for (uint32_t lap = 0; lap == 0 || has_work(); ++lap, unit += stride) {
+    if (has_work()) {
+      const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
+      if (member == 0 && item.count) bulk_load(stage, p.from.of(item) + offset, bytes, loaded);
+      if (member == 0 && !item.count) loaded.arrive();
+      // Both lookups overlap the load.
+      int row = load_entry(table, item, member);
+      const Item next = load_item(table, chunking.item(unit + stride));
+      loaded.wait(lap % 2);
+      for (int i = member; i < item.count; row = load_entry(table, item, i += team_size)) {
+        if (row != kNoTerm) bulk_store(p.out.row(row) + offset, stage, bytes);
+      }
+      item = next;
     }
+    // Their chains of lookups overlap the first stores.
+    if (lap == 0) scatter_side_jobs<16>(p);
     // Every lane's stores must have read the stage before the next load overwrites it.
     wait_bulk_stores_read();
     __syncwarp();
-    item = next;
-    unit += stride;
-    if (has_work()) start_load();
   }
   // The barrier that follows vouches for these writes: finish them, and order them before it.
   wait_bulk_stores_written();
@@ -73,7 +72,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
 }  // namespace
 
 void scatter_rows_bulk(const ScatterParams& p, const Launcher& launcher) {
-  const Chunking chunking(p.row_bytes, kMaxChunkBytes, 128);
+  const auto chunking = Chunking::spread(p.table, p.row_bytes, kMaxChunkBytes, launcher.knobs[0]);
   // Fill the SM's shared memory with loads in flight, whatever the row's width. Local memory would
   // do with less; a peer's latency does not.
   const int budget = launcher.shared_bytes - kStaticSharedBytes;
@@ -81,8 +80,8 @@ void scatter_rows_bulk(const ScatterParams& p, const Launcher& launcher) {
   while (teams < 32 && kMaxWarps * teams * chunking.chunk_bytes < budget * 7 / 8) teams *= 2;
   const int warps = std::min(kMaxWarps, budget / (teams * chunking.chunk_bytes));
   launcher.launch(scatter_bulk_kernel, Params{p, chunking, teams},
-                  int64_t{chunking.units(p.table)} + p.padding.count, warps * 32,
-                  warps * teams * chunking.chunk_bytes);
+                  chunking.most_units(p.table) + p.padding.count, warps * 32,
+                  warps * teams * chunking.chunk_bytes, launcher.knobs[2] & 1);
 }
 
 bool load_scatter_bulk(const Launcher& launcher) {

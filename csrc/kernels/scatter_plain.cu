@@ -11,14 +11,15 @@ template <int kBytes>
 __global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const ScatterParams p) {
   if (poison_if_failed(p.guard)) return;
   scatter_side_jobs<kBytes>(p);
+  const Table table = resolve(p.table);
   const Chunking chunking(p.row_bytes, Chunk<kBytes, kWords>::kMaxBytes, 32 * kBytes);
-  for (uint32_t unit = grid_warp_id(); unit < chunking.units(p.table); unit += grid_warps()) {
-    const Item item = load_item(p.table, chunking.item(unit));
+  for (uint32_t unit = grid_warp_id(); unit < chunking.units(table); unit += grid_warps()) {
+    const Item item = load_item(table, chunking.item(unit));
     const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
     Chunk<kBytes, kWords> chunk;
     chunk.load(p.from.of(item) + offset, bytes);
     for (int first = 0; first < item.count; first += 32) {
-      const int row = load_entry(p.table, item, first + lane_id());
+      const int row = load_entry(table, item, first + lane_id());
       for (uint32_t left = __ballot_sync(kAllLanes, row != kNoTerm); left; left &= left - 1) {
         chunk.store(p.out.row(__shfl_sync(kAllLanes, row, __ffs(left) - 1)) + offset, bytes);
       }
@@ -29,7 +30,8 @@ __global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const Scatte
 Kernel<ScatterParams> kernel_for(int alignment) {
   if (alignment == 16) return scatter_plain_kernel<16>;
   if (alignment == 8) return scatter_plain_kernel<8>;
-  return alignment == 4 ? scatter_plain_kernel<4> : scatter_plain_kernel<2>;
+  if (alignment == 4) return scatter_plain_kernel<4>;
+  return alignment == 2 ? scatter_plain_kernel<2> : scatter_plain_kernel<1>;
 }
 
 }  // namespace
@@ -39,7 +41,7 @@ void scatter_rows_plain(const ScatterParams& p, int alignment, const Launcher& l
 }
 
 void load_scatter_plain(const Launcher& launcher) {
-  for (int alignment : {2, 4, 8, 16}) launcher.load(kernel_for(alignment));
+  for (int alignment : {1, 2, 4, 8, 16}) launcher.load(kernel_for(alignment));
 }
 
 }  // namespace hybrid_ep

@@ -16,11 +16,12 @@ constexpr int kWarpSharedBytes = kStages * Chunk<16, kWords>::kMaxBytes;
 template <int kBytes>
 class TokenStream {
  public:
-  __device__ TokenStream(const ScatterParams& p, char* shared)
+  __device__ TokenStream(const ScatterParams& p, const Table& table, char* shared)
       : p_(p),
+        table_(table),
         ring_(reinterpret_cast<Word<kBytes>*>(shared + warp_id() * kWarpSharedBytes) + lane_id()),
         index_(grid_warp_id()),
-        item_(load_item(p.table, index_)) {
+        item_(load_item(table, index_)) {
     for (int stage = 0; stage < kStages; ++stage) refill();
   }
 
@@ -44,7 +45,7 @@ class TokenStream {
       if ((offset_ += Chunk<kBytes, kWords>::kMaxBytes) >= p_.row_bytes) {
         offset_ = 0;
         // An item with more rows than a warp has lanes is gone through again.
-        if ((item_.count -= 32) <= 0) item_ = load_item(p_.table, index_ += grid_warps());
+        if ((item_.count -= 32) <= 0) item_ = load_item(table_, index_ += grid_warps());
       }
     }
     end_copy_group();
@@ -53,6 +54,7 @@ class TokenStream {
 
  private:
   const ScatterParams& p_;
+  const Table& table_;
   Word<kBytes>* const ring_;
   int index_;
   Item item_;
@@ -69,16 +71,18 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   extern __shared__ __align__(16) char shared[];
   const ScatterParams& p = params.scatter;
   if (poison_if_failed(p.guard)) return;
-  TokenStream<kBytes> tokens(p, shared);
+  const Table table = resolve(p.table);
+  TokenStream<kBytes> tokens(p, table, shared);
   const Weights& dots = params.dots;
   const int dot_bytes = dots.type == kFloat64 ? 8 : dots.type == kFloat32 ? 4 : 2;
-  zero_padding<kBytes>(p, static_cast<char*>(dots.data), dot_bytes);
+  zero_scalars(p.padding, static_cast<char*>(dots.data), dot_bytes);
+  zero_rows<kBytes>(p.padding, p.out, p.row_bytes);
 
-  for (int index = grid_warp_id(); index < p.table.count; index += grid_warps()) {
-    const Item item = load_item(p.table, index);
+  for (int index = grid_warp_id(); index < table.count; index += grid_warps()) {
+    const Item item = load_item(table, index);
     for (int first = 0; first < item.count; first += 32) {
       // Lane i keeps the i-th row's index, weight and dot product.
-      const int my_row = load_entry(p.table, item, first + lane_id());
+      const int my_row = load_entry(table, item, first + lane_id());
       const float my_weight = load_weight(params.weights, my_row);
       float my_dot = 0;
       for (int offset = 0; offset < p.row_bytes; offset += Part::kMaxBytes) {
@@ -87,6 +91,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
         for (int i = 0; i < min(32, item.count - first); ++i) {
           const int row = __shfl_sync(kAllLanes, my_row, i);
           const float weight = __shfl_sync(kAllLanes, my_weight, i);
+          if (row == kNoTerm) continue;
           Part part;
           part.load(params.rows.row(row) + offset, dots.data ? bytes : 0);
           float dot = 0;

@@ -72,21 +72,22 @@ struct Ring {
   }
 };
 
-__device__ void load_terms(const Params& params, Ring ring, uint32_t unit, uint32_t stride) {
+__device__ void load_terms(const Params& params, const Table& table, Ring ring, uint32_t unit,
+                           uint32_t stride) {
   const SumParams& p = params.sum;
   const Chunking& chunking = params.chunking;
   const auto item_at = [&](int ahead) {
-    return load_item(p.table, chunking.item(unit + ahead * stride));
+    return load_item(table, chunking.item(unit + ahead * stride));
   };
   // An item leads to its terms, and a term to its weight. Each lookup runs one unit further ahead
   // than the one that needs it, so the loop never waits for a chain of them.
   Item item = item_at(0), item1 = item_at(1), item2 = item_at(2);
-  int term = load_entry(p.table, item, lane_id()), term1 = load_entry(p.table, item1, lane_id());
+  int term = load_entry(table, item, lane_id()), term1 = load_entry(table, item1, lane_id());
   RawWeight raw_weight(p.weights, term);
 
-  for (; unit < chunking.units(p.table); unit += stride) {
+  for (; unit < chunking.units(table); unit += stride) {
     const Item item3 = item_at(3);
-    const int term2 = load_entry(p.table, item2, lane_id());
+    const int term2 = load_entry(table, item2, lane_id());
     const RawWeight raw_weight1(p.weights, term1);
     const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
     char* const out = p.to.of(item) + offset;
@@ -117,7 +118,7 @@ __device__ void load_terms(const Params& params, Ring ring, uint32_t unit, uint3
       }
       if (last_batch) break;
       first += 32;
-      term = load_entry(p.table, item, first + lane_id());
+      term = load_entry(table, item, first + lane_id());
       raw_weight = RawWeight(p.weights, term);
     }
     item = item1, item1 = item2, item2 = item3;
@@ -129,11 +130,10 @@ __device__ void load_terms(const Params& params, Ring ring, uint32_t unit, uint3
 // The count of words is a constant because tests and branches in this loop, not memory, would
 // otherwise set the speed of an SM.
 template <Type kType, int kWords>
-__device__ void add_terms(const Params& params, Ring ring, uint32_t unit, uint32_t stride,
-                          int adder) {
+__device__ void add_terms(uint32_t units, Ring ring, uint32_t unit, uint32_t stride, int adder) {
   const int first_word = adder * kWords * 32 + lane_id();
   ring.chunks += first_word * 16;
-  for (; unit < params.chunking.units(params.sum.table); unit += stride) {
+  for (; unit < units; unit += stride) {
     Vector<kType, 16> sums[kWords] = {};
     Note note;
     do {
@@ -169,7 +169,6 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
   extern __shared__ __align__(128) char chunks[];
   __shared__ Stage stages[kMaxStages];
   const SumParams& p = params.sum;
-  if (poison_if_failed(p.guard)) return;
   const Ring all{shared_address(stages), shared_address(chunks), params.stage_bytes,
                  params.pipelines * params.stages, static_cast<int>(threadIdx.x)};
   if (all.index < all.size) {
@@ -178,7 +177,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
   }
   // Orders the barriers' set-up, and the ordinary writes of earlier kernels, before bulk copies.
   fence_shared_proxy();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   fence_global_proxy();
+  const Table table = resolve(p.table);
+  if (poison_if_failed(p.guard)) return;
   clear_probs(p.probs);
   __syncthreads();
 
@@ -190,22 +193,23 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
   start.index = pipeline * params.stages;
   const Ring ring{start.stage(), start.chunk(), params.stage_bytes, params.stages};
   const uint32_t unit = pipeline * gridDim.x + blockIdx.x, stride = params.pipelines * gridDim.x;
-  if (!adds) return load_terms(params, ring, unit, stride);
+  if (!adds) return load_terms(params, table, ring, unit, stride);
 
   // The adders would be idle until the first terms arrive.
   sum_probs(p.probs, {static_cast<int>(threadIdx.x), adder_warps * 32});
   const int adder = warp_id() % params.adders;
+  const uint32_t units = params.chunking.units(table);
   switch (params.words) {
     case 2:
-      return add_terms<kType, 2>(params, ring, unit, stride, adder);
+      return add_terms<kType, 2>(units, ring, unit, stride, adder);
     case 4:
-      return add_terms<kType, 4>(params, ring, unit, stride, adder);
+      return add_terms<kType, 4>(units, ring, unit, stride, adder);
     case 6:
-      return add_terms<kType, 6>(params, ring, unit, stride, adder);
+      return add_terms<kType, 6>(units, ring, unit, stride, adder);
     case 7:
-      return add_terms<kType, 7>(params, ring, unit, stride, adder);
+      return add_terms<kType, 7>(units, ring, unit, stride, adder);
     default:
-      return add_terms<kType, kMaxWords>(params, ring, unit, stride, adder);
+      return add_terms<kType, kMaxWords>(units, ring, unit, stride, adder);
   }
 #endif
 }
@@ -218,7 +222,8 @@ Kernel<Params> kernel_for(Type type) {
 }  // namespace
 
 void sum_rows_bulk(const SumParams& p, const Launcher& launcher) {
-  const Chunking chunking(p.row_bytes, kMaxAdders * kMaxWords * kWarpWordBytes, 128);
+  const auto chunking = Chunking::spread(
+      p.table, p.row_bytes, kMaxAdders * kMaxWords * kWarpWordBytes, launcher.knobs[1]);
   const int adders = ceil_div(chunking.chunk_bytes, kMaxWords * kWarpWordBytes);
   const int needed = ceil_div(chunking.chunk_bytes, adders * kWarpWordBytes);
   const int words = needed == 7 ? 7 : round_up(needed, 2);
@@ -227,9 +232,10 @@ void sum_rows_bulk(const SumParams& p, const Launcher& launcher) {
   // The rings take all the shared memory there is: see scatter_rows_bulk.
   const int fitting = (launcher.shared_bytes - kStaticSharedBytes) / stage_bytes;
   const int stages = std::min(fitting, kMaxStages) / pipelines;
-  launcher.launch(
-      kernel_for(p.type), Params{p, chunking, pipelines, adders, words, stages, stage_bytes},
-      chunking.units(p.table), pipelines * (adders + 1) * 32, pipelines * stages * stage_bytes);
+  launcher.launch(kernel_for(p.type),
+                  Params{p, chunking, pipelines, adders, words, stages, stage_bytes},
+                  chunking.most_units(p.table), pipelines * (adders + 1) * 32,
+                  pipelines * stages * stage_bytes, launcher.knobs[2] & 2);
 }
 
 void load_sum_bulk(const Launcher& launcher) {

@@ -15,14 +15,15 @@ __global__ void __launch_bounds__(kThreads, 1) sum_plain_kernel(const SumParams 
   __syncthreads();
   sum_probs(p.probs, Crew::whole_block());
 
+  const Table table = resolve(p.table);
   const Chunking chunking(p.row_bytes, Part::kMaxBytes, 32 * kBytes);
-  for (uint32_t unit = grid_warp_id(); unit < chunking.units(p.table); unit += grid_warps()) {
-    const Item item = load_item(p.table, chunking.item(unit));
+  for (uint32_t unit = grid_warp_id(); unit < chunking.units(table); unit += grid_warps()) {
+    const Item item = load_item(table, chunking.item(unit));
     const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
     Vector<kType, kBytes> sums[kWords] = {};
     Part part;
     for (int first = 0; first < item.count; first += 32) {
-      const int my_term = load_entry(p.table, item, first + lane_id());
+      const int my_term = load_entry(table, item, first + lane_id());
       const float my_weight = load_weight(p.weights, my_term);
       for (uint32_t left = __ballot_sync(kAllLanes, my_term != kNoTerm); left; left &= left - 1) {
         const int lane = __ffs(left) - 1;

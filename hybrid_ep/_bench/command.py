@@ -92,7 +92,7 @@ def _workloads(arguments: argparse.Namespace, cluster: Cluster) -> list[Workload
         replace(usual, tokens=128),
     ]
     if ranks == 1:
-        workloads.append(replace(usual, experts=64, num_sms=16, share_of=8))
+        workloads += [replace(usual, experts=64, num_sms=sms, share_of=8) for sms in (None, 16)]
     return workloads
 
 

@@ -10,6 +10,7 @@ from .._errors import HybridEPError
 from .cluster import Cluster
 from .contenders import PEERS, Contender, Ours, Unavailable
 from .expected import Expected
+from .forms import time_forms
 from .report import Section
 from .workload import Inputs, Workload
 
@@ -35,6 +36,7 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
     ours = Ours(workload, cluster)
     with ours.buffer:
         section.times[ours.name] = _check_and_time(ours, inputs, expected, cluster)
+        section.forms = time_forms(ours.buffer, workload, inputs, cluster)
         section.buffer_bytes = ours.buffer.nbytes
         section.nodes = ours.buffer._exchange.settings.nodes
     for peer in PEERS:

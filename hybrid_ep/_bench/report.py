@@ -12,6 +12,7 @@ from .workload import Workload
 class Section:
     workload: Workload
     times: dict[str, dict[str, float]] = field(default_factory=dict)  # contender, step: us
+    forms: dict[str, float] = field(default_factory=dict)  # our other forms: us
     skipped: dict[str, str] = field(default_factory=dict)  # contender: why
     buffer_bytes: int = 0
     nodes: int = 1
@@ -30,6 +31,7 @@ class Section:
         for name, times in self.times.items():
             lines.append(row(name, [f"{times[step]:,.1f}" for step in steps]))
         lines += [f"  {name:20}   ({reason})" for name, reason in self.skipped.items()]
+        lines += [f"  hybrid-ep, {form}: {time:,.1f} us." for form, time in self.forms.items()]
         if self.copy_microseconds is not None:
             lines.append(
                 f"  A local copy of as many bytes: {self.copy_microseconds:,.1f} us, "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 from .._arguments import integer
 from .._errors import HybridEPError
@@ -35,12 +36,12 @@ def time_share(workload: Workload, cluster: Cluster) -> Section:
     xs, routings, probs = zip(*inputs, strict=True)
     with closing(SimulatedGroup(settings)) as group:
         plans = group.plan(routings, pad_multiple)
-        dispatched = group.dispatch(plans, xs, probs)
-        y = group.combine(plans, [rows for rows, _ in dispatched])[0]
-        tables, x, (rows, row_probs) = plans[0], xs[0], dispatched[0]
-        del dispatched
+        cargoes = group.dispatch(plans, xs, probs)
+        y = group.combine(plans, [cargo.rows for cargo in cargoes])[0]
+        tables, cargo, rows = plans[0], cargoes[0], cargoes[0].rows
+        del cargoes
         expected = Expected(workload, 0, ranks, cluster.device)
-        if problem := expected.problem(rows, row_probs, y, padded=True):
+        if problem := expected.problem(rows, cargo.row_probs, y, padded=True):
             raise HybridEPError(f"{Ours.name}: {problem}.")
 
         def time(move: Callable[..., None], *arguments: object) -> float:
@@ -51,13 +52,14 @@ def time_share(workload: Workload, cluster: Cluster) -> Section:
             return cluster.time(call)
 
         def plan() -> None:
-            group.complete(0, group.publish(0, routings[0]), pad_multiple)
+            group.complete(0, group.publish(0, routings[0], pad_multiple))
 
         movers = group.backends[0].movers
         times = {
             "plan": cluster.time(plan),
-            "stage": time(movers.stage, x, probs[0]),
-            "pull": time(movers.pull, x, probs[0], rows, row_probs),
+            "stage": time(movers.stage, cargo),
+            "stage, zero-copy": time(movers.stage, replace(cargo, in_place=True)),
+            "pull": time(movers.pull, cargo),
             "push": time(movers.push, rows, None, None),
             "sum of slots": time(movers.sum_slots, rows, None, None, y, None),
         }

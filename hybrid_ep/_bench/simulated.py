@@ -11,12 +11,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._backend import Backend, Tables
+from .._backend import Backend
 from .._buffer import find_backend
+from .._cargo import Cargo
 from .._layout import lay_out
 from .._settings import Settings
+from .._tables import Request, Tables
 from .._window import Windows
 
 
@@ -48,19 +51,22 @@ class SimulatedGroup:
             backend.end()
 
     def plan(self, routings: Sequence[Tensor], pad_multiple: int) -> list[Tables]:
-        plans = [self.publish(rank, routing) for rank, routing in enumerate(routings)]
+        plans = [self.publish(rank, routing, pad_multiple) for rank, routing in enumerate(routings)]
         for rank, tables in enumerate(plans):
-            self.complete(rank, tables, pad_multiple)
+            self.complete(rank, tables)
         return plans
 
-    def publish(self, rank: int, routing: Tensor) -> Tables:
+    def publish(self, rank: int, routing: Tensor, pad_multiple: int) -> Tables:
+        tokens, columns = routing.shape
+        request = Request(tokens, columns, routing.dtype is torch.bool, pad_multiple)
         with self.rank(rank, None) as backend:
-            tables: Tables = backend.planner.publish(routing, self.layout)
+            tables: Tables = backend.planner.new_tables(request, self.layout)
+            backend.planner.publish(tables, routing.contiguous())
         return tables
 
-    def complete(self, rank: int, tables: Tables, pad_multiple: int) -> None:
+    def complete(self, rank: int, tables: Tables) -> None:
         with self.rank(rank, None) as backend:
-            backend.planner.count(tables, pad_multiple)
+            backend.planner.count(tables)
             demand = backend.planner.demand(tables)
             if not self.layout.holds(demand.tokens, demand.top_k):
                 raise ValueError(f"A simulated group cannot grow to meet {demand}.")
@@ -68,19 +74,17 @@ class SimulatedGroup:
 
     def dispatch(
         self, plans: Sequence[Tables], xs: Sequence[Tensor], probs: Sequence[Tensor]
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Every rank's rows and their probs."""
-        for rank, tables in enumerate(plans):
-            with self.rank(rank, tables) as backend:
-                backend.movers.stage(tables, xs[rank], probs[rank])
-        results = []
+    ) -> list[Cargo]:
+        cargoes = []
         for rank, (tables, x) in enumerate(zip(plans, xs, strict=True)):
             rows = x.new_empty(tables.num_rows, x.shape[1])
-            row_probs = probs[rank].new_empty(tables.num_rows)
+            cargoes.append(Cargo(x, rows, probs[rank], probs[rank].new_empty(tables.num_rows)))
             with self.rank(rank, tables) as backend:
-                backend.movers.pull(tables, x, probs[rank], rows, row_probs)
-            results.append((rows, row_probs))
-        return results
+                backend.movers.stage(tables, cargoes[rank])
+        for rank, tables in enumerate(plans):
+            with self.rank(rank, tables) as backend:
+                backend.movers.pull(tables, cargoes[rank])
+        return cargoes
 
     def combine(self, plans: Sequence[Tables], rows: Sequence[Tensor]) -> list[Tensor]:
         """Every rank's tokens."""
@@ -89,7 +93,7 @@ class SimulatedGroup:
                 backend.movers.push(tables, rows[rank], None, None)
         results = []
         for rank, tables in enumerate(plans):
-            y = rows[rank].new_empty(tables.routing_shape[0], rows[rank].shape[1])
+            y = rows[rank].new_empty(tables.request.tokens, rows[rank].shape[1])
             with self.rank(rank, tables) as backend:
                 backend.movers.sum_slots(tables, rows[rank], None, None, y, None)
             results.append(y)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._failure import Failure
+from .._failure import Failure, Misrouting
 from .._settings import Settings
 from .._window import Windows
 from .barrier import CpuBarrier
 from .memory import SharedMemory, view
 from .movers import CpuMovers
-from .planner import CpuPlanner, CpuTables
+from .planner import CpuPlanner
 from .rail_movers import CpuRailMovers
 from .rail_planner import CpuRailPlanner
+from .tables import CpuTables
 
 
 class CpuBackend:
@@ -21,8 +22,9 @@ class CpuBackend:
         self._position = settings.position
         self.windows = windows
         self.failure = Failure()
+        self.misrouting = Misrouting()
         self.barrier = CpuBarrier(settings, windows, self.failure)
-        self.planner = CpuPlanner(settings, windows, self.barrier, self.failure)
+        self.planner = CpuPlanner(settings, windows, self.barrier, self.failure, self.misrouting)
         self.movers = CpuMovers(settings, windows, self.failure)
         self.rail_planner = CpuRailPlanner(settings, self.planner, self.failure)
         self.rail_movers = CpuRailMovers(settings, windows, self.failure)
@@ -35,7 +37,7 @@ class CpuBackend:
     def view_window(self) -> Tensor:
         return view(self.windows.address(self._position), torch.uint8, self.windows.nbytes)
 
-    def begin(self, tables: CpuTables | None) -> None:
+    def begin(self, tables: CpuTables | None, host_waits: bool = False) -> None:
         """There are no streams to order."""
 
     def end(self) -> None:
@@ -44,5 +46,5 @@ class CpuBackend:
     def wait_idle(self, seconds: float) -> bool:
         return True
 
-    def drain(self) -> None:
+    def drain(self, whole_device: bool = False) -> None:
         """Nothing is ever queued."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -13,9 +12,7 @@ from .._failure import ABANDONED, MISMATCH, RAIL_MISMATCH, TIMEOUT, Failure, Ran
 from .._limits import MAX_NODE_SIZE
 from .._settings import Settings
 from .._window import Windows
-
-if TYPE_CHECKING:
-    from .planner import CpuTables
+from .tables import CpuTables
 
 _TIMED_OUT, _LEFT = 1, 2  # `GaveUp`
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._cargo import Cargo
 from .._failure import Failure
-from .._layout import ROWS_OFFSET, window_pitch
+from .._layout import window_pitch
 from .._settings import Settings
 from .._window import Windows
 from . import rows as move
+from .cargo import has_failed, load, loaded, unload, zero_idle_rows
 from .memory import view
-from .planner import CpuTables
 from .rows import INTEGERS, bits, poison_if_failed
+from .tables import CpuTables
 
 
 class CpuMovers:
@@ -22,52 +24,32 @@ class CpuMovers:
         self._failure = failure
 
     @torch.no_grad()
-    def stage(self, tables: CpuTables, x: Tensor, probs: Tensor | None) -> None:
+    def stage(self, tables: CpuTables, cargo: Cargo) -> None:
         if self._failure.kind:
             return
-        self._rows(self._rank, tables, x)[: len(x)] = x
+        tokens, probs = len(cargo.x), cargo.probs
+        if cargo.has_scales or not cargo.in_place:
+            load(cargo, slice(None), self._staged(self._rank, tables, cargo)[:tokens])
         if probs is not None:
             staged = bits(probs)[tables.cells.clamp(min=0)]
-            self._scalars(self._rank, tables, probs)[: len(x), : staged.shape[1]] = staged
+            self._scalars(self._rank, tables, probs)[:tokens, : staged.shape[1]] = staged
 
     @torch.no_grad()
-    def pull(
-        self,
-        tables: CpuTables,
-        x: Tensor,
-        probs: Tensor | None,
-        rows: Tensor,
-        row_probs: Tensor | None,
-    ) -> None:
-        if poison_if_failed(self._failure, rows, row_probs):
+    def pull(self, tables: CpuTables, cargo: Cargo) -> None:
+        if has_failed(cargo, self._failure):
             return
-        move.start_results(tables.padding, rows, row_probs)
-        for source, arrivals in enumerate(tables.arrivals):
-            move.scatter(self._tokens(source, tables, x), arrivals, rows)
+        zero_idle_rows(cargo, tables)
+        probs, row_probs = cargo.probs, cargo.row_probs
+        for source, routes in enumerate(tables.arrivals):
+            arrivals, own = routes.kept(), source == self._rank
+            unload(cargo, loaded(cargo) if own else self._staged(source, tables, cargo), arrivals)
             if probs is None or row_probs is None:
                 continue
-            routes = (arrivals.tokens, arrivals.columns)
-            if source == self._rank:
-                bits(row_probs)[arrivals.rows] = bits(probs)[tables.cells[routes]]
+            at = (arrivals.tokens, arrivals.columns)
+            if own:
+                bits(row_probs)[arrivals.rows] = bits(probs)[tables.cells[at]]
             else:
-                bits(row_probs)[arrivals.rows] = self._scalars(source, tables, probs)[routes]
-
-    @torch.no_grad()
-    def pull_weighted(
-        self,
-        tables: CpuTables,
-        x: Tensor,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None:
-        if poison_if_failed(self._failure, rows, dots):
-            return
-        move.start_results(tables.padding, rows, dots)
-        for source, arrivals in enumerate(tables.arrivals):
-            tokens = self._tokens(source, tables, x)
-            move.scatter_weighted(tokens, arrivals, weights, rows, saved_rows, dots)
+                bits(row_probs)[arrivals.rows] = self._scalars(source, tables, probs)[at]
 
     @torch.no_grad()
     def push(
@@ -78,10 +60,12 @@ class CpuMovers:
         for source, arrivals in enumerate(tables.arrivals):
             if source == self._rank:
                 continue
-            move.push(rows, weights, arrivals, self._rows(source, tables, rows))
+            move.push(rows, weights, arrivals, self._slots(source, tables, rows))
             if row_probs is not None:
                 scalars = self._scalars(source, tables, row_probs)
-                scalars[arrivals.tokens, arrivals.columns] = bits(row_probs)[arrivals.rows]
+                scalars[arrivals.tokens, arrivals.columns] = move.returned_probs(
+                    row_probs, arrivals
+                )
 
     @torch.no_grad()
     def sum_slots(
@@ -95,24 +79,27 @@ class CpuMovers:
     ) -> None:
         if poison_if_failed(self._failure, y, probs):
             return
-        own, slots = tables.arrivals[self._rank], self._rows(self._rank, tables, rows)
+        own, slots = tables.arrivals[self._rank], self._slots(self._rank, tables, rows)
         slots_per_token = tables.layout.slots_per_token
         move.sum_slots(rows, weights, own, slots, tables.slots_used, slots_per_token, y)
         if probs is None or row_probs is None:
             return
         tokens, width = tables.cells.shape
         by_route = self._scalars(self._rank, tables, probs)[:tokens, :width].clone()
-        by_route[own.tokens, own.columns] = bits(row_probs)[own.rows]
+        by_route[own.tokens, own.columns] = move.returned_probs(row_probs, own)
         routed = tables.cells >= 0
         bits(probs).zero_()[tables.cells[routed]] = by_route[routed]
 
-    def _tokens(self, source: int, tables: CpuTables, x: Tensor) -> Tensor:
-        return x if source == self._rank else self._rows(source, tables, x)
+    def _staged(self, rank: int, tables: CpuTables, cargo: Cargo) -> Tensor:
+        offset, pitch = cargo.staging(tables.layout)
+        return view(
+            self._windows.address(rank, offset), torch.uint8, tables.layout.max_tokens, pitch
+        )
 
-    def _rows(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:
+    def _slots(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:
         count = tables.layout.max_tokens * tables.layout.slots_per_token
         pitch = window_pitch(like.shape[1] * like.itemsize) // like.itemsize
-        address = self._windows.address(rank, ROWS_OFFSET)
+        address = self._windows.address(rank, tables.layout.slots_offset)
         return view(address, like.dtype, count, pitch)[:, : like.shape[1]]
 
     def _scalars(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:

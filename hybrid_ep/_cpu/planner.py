@@ -6,120 +6,132 @@ in the node, then by the token's node, then by local expert. That is all that ch
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import itertools
+import weakref
 
 import torch
 from torch import Tensor
 
-from .._backend import Demand, Tables
-from .._failure import Failure
-from .._layout import Layout, round_up
+from .._failure import Failure, Misrouting
+from .._layout import Layout
 from .._settings import Settings
+from .._tables import Counts, Demand, Request
 from .._window import Windows
 from .barrier import CpuBarrier
 from .memory import view
 from .routes import merge, read_routes, visits
-
-if TYPE_CHECKING:
-    from .rail_planner import Departures
+from .tables import Arrivals, CpuTables
 
 _SUMMARY_WORDS = 6  # a `Demand`, and the shape of what is published
 
 
-@dataclass(slots=True)
-class Arrivals:
-    """The routes from one rank of the node to this one, in the order that it published them."""
-
-    tokens: Tensor
-    columns: Tensor
-    slots: Tensor  # at the source; the same for all of a token's routes
-    blocks: Tensor  # local expert * ranks + the token's own rank: the order of the rows
-    rows: Tensor
-
-    def between(self, first: int, end: int, slots_per_token: int) -> Arrivals:
-        """Those of these tokens, which are then counted from the first."""
-        part = slice(*torch.searchsorted(self.tokens, self.tokens.new_tensor([first, end])))
-        tokens, slots = self.tokens[part] - first, self.slots[part] - first * slots_per_token
-        return Arrivals(tokens, self.columns[part], slots, self.blocks[part], self.rows[part])
-
-
-@dataclass(slots=True)
-class CpuTables(Tables):
-    cells: Tensor  # [tokens, width]: each route's element of the routing, or -1
-    targets: Tensor  # what this rank published
-    identity: int = 0
-    demand: Demand = field(default=Demand(0, 0, -1, 0))
-    arrivals: list[Arrivals] = field(default_factory=list)  # by position in the node
-    padding: Tensor = field(init=False)  # rows
-    slots_used: Tensor = field(init=False)  # by each published token
-    departures: Departures = field(init=False)  # among several nodes
-    received: Tensor = field(init=False)  # likewise; [rounds, nodes]
-
-
 class CpuPlanner:
     def __init__(
-        self, settings: Settings, windows: Windows, barrier: CpuBarrier, failure: Failure
+        self,
+        settings: Settings,
+        windows: Windows,
+        barrier: CpuBarrier,
+        failure: Failure,
+        misrouting: Misrouting,
     ) -> None:
         self._settings = settings
         self._windows = windows
         self._barrier = barrier
         self._failure = failure
+        self._misrouting = misrouting
+        self._packed: dict[int, CpuTables] = {}
+        self._tickets = itertools.count()
         self._experts_of_rank = settings.nodes * settings.local_experts
 
     def region_bytes(self, routes: int, rounds: int) -> int:
         return 8 * _SUMMARY_WORDS + 2 * routes
 
-    def publish(self, routing: Tensor, layout: Layout) -> CpuTables:
-        targets, cells, demand = read_routes(routing, self._settings)
-        fits = layout.holds(demand.tokens, demand.top_k)
-        return self.post(targets if fits else targets[:0], demand, layout, routing.shape, cells)
+    def new_tables(self, request: Request, layout: Layout) -> CpuTables:
+        return CpuTables(request, layout, max(0, request.rows))
 
-    def post(
-        self, targets: Tensor, demand: Demand, layout: Layout, shape: torch.Size, cells: Tensor
-    ) -> CpuTables:
+    def publish(self, tables: CpuTables, routing: Tensor) -> None:
+        layout = tables.layout
+        targets, tables.cells, demand = read_routes(routing, self._settings, layout.top_k)
+        tables.own_demand = demand
+        self.post(tables, targets if layout.holds(*targets.shape) else targets[:0], demand)
+
+    def post(self, tables: CpuTables, targets: Tensor, demand: Demand) -> None:
+        tables.targets = targets
         if not self._failure.kind:
             position, summary = self._settings.position, [*demand, *targets.shape]
-            self._summary(position, layout).copy_(torch.tensor(summary, device="cpu"))
-            self._targets(position, layout, *targets.shape).copy_(targets)
-        counts = torch.zeros(self._settings.local_experts, dtype=torch.int64, device="cpu")
-        return CpuTables(layout, shape, counts, counts, counts, [], 0, cells, targets)
+            self._summary(position, tables.layout).copy_(torch.tensor(summary, device="cpu"))
+            self._targets(position, tables.layout, *targets.shape).copy_(targets)
 
-    def count(self, tables: CpuTables, pad_multiple: int) -> None:
+    def count(self, tables: CpuTables) -> Counts:
+        settings, layout = self._settings, tables.layout
         if self._failure.kind:
-            return
-        node, layout = range(self._settings.node_size), tables.layout
+            none = torch.zeros(settings.local_experts, dtype=torch.int64, device="cpu")
+            return Counts(none, none.clone(), none.int(), none.any())
+        node = range(settings.node_size)
         summaries = [self._summary(source, layout).tolist() for source in node]
         tables.demand = merge([Demand(*summary[:4]) for summary in summaries])
         tables.identity = self._barrier.epoch
-        tables.arrivals = [
-            self._arrivals(source, layout, *summaries[source][4:]) for source in node
-        ]
-
-        experts = (
-            torch.cat([arrivals.blocks for arrivals in tables.arrivals]) // self._settings.ranks
-        )
-        real = experts.bincount(minlength=self._settings.local_experts)
-        tables.split_sizes = [round_up(count, pad_multiple) for count in real.tolist()]
-        tables.num_rows = sum(tables.split_sizes)
-        tables.tokens_per_expert = real
-        tables.padded_tokens_per_expert = real.new_tensor(tables.split_sizes)
-        tables.expert_offsets = tables.padded_tokens_per_expert.cumsum(0).int()
+        tables.slots_used = self._remote_visits(tables.targets, settings.position).sum(1)
+        arrivals = [self._arrivals(source, layout, *summaries[source][4:]) for source in node]
+        return self._lay_out_rows(tables, arrivals)
 
     def demand(self, tables: CpuTables) -> Demand:
         return tables.demand
 
     def fill(self, tables: CpuTables) -> None:
-        blocks = torch.cat([arrivals.blocks for arrivals in tables.arrivals])
-        padding = tables.padded_tokens_per_expert - tables.tokens_per_expert
-        unpadded_rows = blocks.argsort(stable=True).argsort()
-        rows = unpadded_rows + (padding.cumsum(0) - padding)[blocks // self._settings.ranks]
-        parts = rows.split([len(arrivals.blocks) for arrivals in tables.arrivals])
-        for arrivals, part in zip(tables.arrivals, parts, strict=True):
-            arrivals.rows = part
-        unused = rows.new_ones(tables.num_rows, dtype=torch.bool).index_fill_(0, rows, False)
-        tables.padding = unused.nonzero()[:, 0]
-        tables.slots_used = self._remote_visits(tables.targets, self._settings.position).sum(1)
+        """`count` has."""
+
+    def pack(self, tables: CpuTables) -> Tensor:
+        """A ticket. The tables are kept for as long as its memory is."""
+        ticket = next(self._tickets) % 2**31
+        packed = torch.tensor([ticket], dtype=torch.int32, device="cpu")
+        self._packed[ticket] = tables
+        weakref.finalize(packed.untyped_storage(), self._packed.pop, ticket).atexit = False
+        return packed
+
+    def packed_length(self, request: Request, layout: Layout) -> int:
+        return 1
+
+    def unpack(self, packed: Tensor, request: Request, layout: Layout) -> CpuTables:
+        with torch._C._DisableTorchDispatch():
+            return self._packed[int(packed)]
+
+    def _lay_out_rows(self, tables: CpuTables, arrivals: list[Arrivals]) -> Counts:
+        request, blocks = tables.request, torch.cat([part.blocks for part in arrivals])
+        experts = blocks // self._settings.ranks
+        wanted = experts.bincount(minlength=self._settings.local_experts)
+        padded = wanted + -wanted % request.pad_multiple
+        if request.expert_capacity >= 0:
+            starts = torch.arange(len(wanted), device="cpu") * request.expert_capacity
+            ends = starts + request.expert_capacity
+        else:
+            ends = padded.cumsum(0).clamp(max=request.rows if request.is_static else 2**62)
+            starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+        real, padded = wanted.minimum(ends - starts), padded.minimum(ends - starts)
+        tables.split_sizes, tables.num_rows = padded.tolist(), max(request.rows, int(ends[-1]))
+
+        places = blocks.argsort(stable=True).argsort() - (wanted.cumsum(0) - wanted)[experts]
+        rows = (starts[experts] + places).where(places < real[experts], -1)
+        parts = rows.split([len(part.blocks) for part in arrivals])
+        tables.arrivals = [part._replace(rows=r) for part, r in zip(arrivals, parts, strict=True)]
+        idle = rows.new_ones(tables.num_rows, dtype=torch.bool).index_fill_(
+            0, rows[rows >= 0], False
+        )
+        tables.idle_rows = tables.zero_rows = idle.nonzero()[:, 0]
+        if not request.is_static:
+            return Counts(real, padded, ends.int(), None)
+        if not request.zero_unused:
+            owners = torch.searchsorted(ends[:-1], tables.idle_rows, right=True)
+            tables.zero_rows = tables.idle_rows[tables.idle_rows < (starts + padded)[owners]]
+        return Counts(real, padded, ends.int(), (real < wanted).any() | self._misrouted(tables))
+
+    def _misrouted(self, tables: CpuTables) -> bool:
+        own = tables.own_demand
+        if own.bad_rank >= 0:
+            self._misrouting.bad_id = own.bad_id
+        if own.top_k > tables.layout.top_k:
+            self._misrouting.width = own.top_k
+        return own.bad_rank >= 0 or own.top_k > tables.layout.top_k
 
     def _arrivals(self, source: int, layout: Layout, tokens: int, width: int) -> Arrivals:
         settings = self._settings

@@ -7,16 +7,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._cargo import Cargo
 from .._failure import Failure
-from .._layout import ROWS_OFFSET, tail_offset
+from .._layout import BANKS_OFFSET, tail_offset
 from .._rounds import Round
 from .._settings import Settings
 from .._window import Windows
 from . import rows as move
+from .cargo import has_failed, load, unload, zero_idle_rows
 from .memory import view
-from .planner import Arrivals, CpuTables
 from .rail_planner import bank_order
 from .rows import INTEGERS, bits, poison_if_failed
+from .tables import Arrivals, CpuTables
 
 
 class CpuRailMovers:
@@ -27,48 +29,28 @@ class CpuRailMovers:
         self._failure = failure
 
     @torch.no_grad()
-    def stage(
-        self, tables: CpuTables, this: Round, pitch: int, x: Tensor, probs: Tensor | None
-    ) -> None:
+    def stage(self, tables: CpuTables, this: Round, pitch: int, cargo: Cargo) -> None:
         if self._failure.kind:
             return
         for _, tokens, bank in self._departures(tables, this, pitch):
-            _rows(bank, x).copy_(x.index_select(0, this.first_token + tokens))
-            if probs is not None:
+            load(cargo, this.first_token + tokens, bank)
+            if (probs := cargo.probs) is not None:
                 cells = tables.departures.cells[this.number, tokens]
-                _tails(bank, tables, x, probs).copy_(bits(probs)[cells.clamp(min=0)])
+                _tails(bank, tables, cargo.token_bytes, probs).copy_(
+                    bits(probs)[cells.clamp(min=0)]
+                )
 
     @torch.no_grad()
-    def pull(
-        self, tables: CpuTables, this: Round, pitch: int, rows: Tensor, row_probs: Tensor | None
-    ) -> None:
-        if poison_if_failed(self._failure, rows, row_probs):
+    def pull(self, tables: CpuTables, this: Round, pitch: int, cargo: Cargo) -> None:
+        if has_failed(cargo, self._failure):
             return
         if this.number == 0:
-            move.start_results(tables.padding, rows, row_probs)
-        for _, arrivals, bank in self._relays(tables, this, pitch):
-            move.scatter(_rows(bank, rows), arrivals, rows)
-            if row_probs is not None:
-                tails = _tails(bank, tables, rows, row_probs)
+            zero_idle_rows(cargo, tables)
+        for _, routes, bank in self._relays(tables, this, pitch):
+            unload(cargo, bank, arrivals := routes.kept())
+            if (row_probs := cargo.row_probs) is not None:
+                tails = _tails(bank, tables, cargo.token_bytes, row_probs)
                 bits(row_probs)[arrivals.rows] = tails[arrivals.tokens, arrivals.columns]
-
-    @torch.no_grad()
-    def pull_weighted(
-        self,
-        tables: CpuTables,
-        this: Round,
-        pitch: int,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None:
-        if poison_if_failed(self._failure, rows, dots):
-            return
-        if this.number == 0:
-            move.start_results(tables.padding, rows, dots)
-        for _, arrivals, bank in self._relays(tables, this, pitch):
-            move.scatter_weighted(_rows(bank, rows), arrivals, weights, rows, saved_rows, dots)
 
     @torch.no_grad()
     def push(
@@ -86,8 +68,8 @@ class CpuRailMovers:
             if relay != self._position:
                 move.push(rows, weights, arrivals, _rows(self._slots(relay, tables, pitch), rows))
             if row_probs is not None:
-                tails = _tails(bank, tables, rows, row_probs)
-                tails[arrivals.tokens, arrivals.columns] = bits(row_probs)[arrivals.rows]
+                tails = _tails(bank, tables, rows.shape[1] * rows.itemsize, row_probs)
+                tails[arrivals.tokens, arrivals.columns] = move.returned_probs(row_probs, arrivals)
 
     @torch.no_grad()
     def sum_slots(
@@ -126,7 +108,9 @@ class CpuRailMovers:
             if probs is not None:
                 there = tables.departures.nodes[this.number, tokens] == node
                 cells = tables.departures.cells[this.number, tokens]
-                bits(probs)[cells[there]] = _tails(bank, tables, y, probs)[there]
+                bits(probs)[cells[there]] = _tails(bank, tables, y.shape[1] * y.itemsize, probs)[
+                    there
+                ]
         y[mine] = sums
 
     def _departures(
@@ -155,7 +139,7 @@ class CpuRailMovers:
         return self._bytes(position, tables.banks.slots_row, count, pitch)
 
     def _bytes(self, position: int, first_row: int, count: int, pitch: int) -> Tensor:
-        address = self._windows.address(position, ROWS_OFFSET + first_row * pitch)
+        address = self._windows.address(position, BANKS_OFFSET + first_row * pitch)
         return view(address, torch.uint8, count, pitch)
 
 
@@ -168,6 +152,6 @@ def _rows(bank: Tensor, like: Tensor) -> Tensor:
     return bank.view(like.dtype)[:, : like.shape[1]]
 
 
-def _tails(bank: Tensor, tables: CpuTables, matrix: Tensor, probs: Tensor) -> Tensor:
-    first = tail_offset(matrix.shape[1] * matrix.itemsize) // probs.itemsize
+def _tails(bank: Tensor, tables: CpuTables, token_bytes: int, probs: Tensor) -> Tensor:
+    first = tail_offset(token_bytes) // probs.itemsize
     return bank.view(INTEGERS[probs.itemsize])[:, first : first + tables.layout.top_k]

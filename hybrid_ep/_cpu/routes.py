@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import Demand
 from .._settings import Settings
+from .._tables import Demand
 
 
 class Routes(NamedTuple):
@@ -17,12 +17,13 @@ class Routes(NamedTuple):
     demand: Demand  # this rank's
 
 
-def read_routes(routing: Tensor, settings: Settings) -> Routes:
+def read_routes(routing: Tensor, settings: Settings, top_k: int) -> Routes:
+    """Of a boolean map, no more than `top_k` for a token."""
     tokens, columns = routing.shape
     cells = torch.arange(routing.numel(), device="cpu").view(tokens, columns)
     if routing.dtype is torch.bool:
         width = int(routing.sum(1).max()) if tokens else 0
-        chosen = (~routing).to(torch.uint8).argsort(dim=1, stable=True)[:, :width]
+        chosen = (~routing).to(torch.uint8).argsort(dim=1, stable=True)[:, : min(width, top_k)]
         targets, cells = chosen.where(routing.gather(1, chosen), -1), cells.gather(1, chosen)
     else:
         width, targets = columns, routing.long()

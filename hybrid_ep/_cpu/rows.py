@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from .._failure import Failure
-from .memory import prefer_huge_pages
-from .planner import Arrivals
+from .._signature import poison_byte
+from .tables import Arrivals
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PIECE_VALUES = 2**17  # temporaries of this size stay in the cache
@@ -20,21 +21,37 @@ def bits(scalars: Tensor) -> Tensor:
     return scalars.view(-1).view(INTEGERS[scalars.itemsize])
 
 
+def as_bytes(matrix: Tensor) -> Tensor:
+    """A view. Torch's own refuses the strides that it gives to some empty and narrow matrices."""
+    size, (rows, columns) = matrix.itemsize, matrix.shape
+    place = (matrix.storage_offset() * size, (rows, columns * size), (matrix.stride(0) * size, 1))
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(matrix.untyped_storage(), *place)
+
+
+def typed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous bytes as a type."""
+    return matrix.view(dtype) if matrix.numel() else matrix.to(dtype)
+
+
 def poison_if_failed(failure: Failure, *results: Tensor | None) -> bool:
     if not failure.kind:
         return False
     for result in results:
         if result is not None:
-            result.fill_(float("nan"))
+            as_bytes(result if result.dim() == 2 else result[None]).fill_(poison_byte(result.dtype))
     return True
 
 
-def start_results(padding: Tensor, rows: Tensor, scalars: Tensor | None) -> None:
-    """Zeroes the padding."""
-    prefer_huge_pages(rows)
-    rows[padding] = 0
-    if scalars is not None:
-        bits(scalars)[padding] = 0
+def gather(matrix: Tensor, chosen: Tensor | slice, out: Tensor) -> None:
+    matrix, out = _words(matrix, out)
+    out.copy_(matrix[chosen] if isinstance(chosen, slice) else matrix.index_select(0, chosen))
+
+
+def returned_probs(row_probs: Tensor, arrivals: Arrivals) -> Tensor:
+    """As bits. A dropped route's is zero."""
+    kept = arrivals.rows >= 0
+    returned = bits(row_probs).new_zeros(len(kept))
+    return returned.masked_scatter_(kept, bits(row_probs)[arrivals.rows[kept]])
 
 
 def scatter(tokens: Tensor, arrivals: Arrivals, rows: Tensor) -> None:
@@ -51,8 +68,10 @@ def scatter_weighted(
     saved_rows: Tensor | None,
     dots: Tensor | None,
 ) -> None:
+    """`tokens` are bytes."""
     for piece in _pieces(len(arrivals.rows), rows):
-        wide, into = widen(tokens.index_select(0, arrivals.tokens[piece])), arrivals.rows[piece]
+        wide = widen(typed(tokens.index_select(0, arrivals.tokens[piece]), rows.dtype))
+        into = arrivals.rows[piece]
         rows[into] = (wide * weights[into, None].to(wide.dtype)).to(rows.dtype)
         if dots is not None and saved_rows is not None:
             dots[into] = (wide * saved_rows[into]).sum(1).to(dots.dtype)
@@ -61,7 +80,8 @@ def scatter_weighted(
 def add_rows(
     sums: Tensor, into: Tensor, rows: Tensor, chosen: Tensor, weights: Tensor | None
 ) -> None:
-    """sums[into] += rows[chosen] * weights[chosen], in order."""
+    """sums[into] += rows[chosen] * weights[chosen], in order. A row of -1 adds nothing."""
+    into, chosen = into[chosen >= 0], chosen[chosen >= 0]
     for piece in _pieces(len(chosen), rows):
         terms = widen(rows.index_select(0, chosen[piece]))
         if weights is not None:
@@ -108,7 +128,7 @@ def _pieces(count: int, like: Tensor) -> Iterator[slice]:
 
 def _words(tokens: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Torch copies by the element, so the wider the better."""
-    try:
-        return tokens.view(torch.int64), rows.view(torch.int64)
-    except RuntimeError:
-        return tokens, rows
+    for word in (torch.int64, torch.int16):
+        with contextlib.suppress(RuntimeError):
+            return tokens.view(word), rows.view(word)
+    return tokens, rows

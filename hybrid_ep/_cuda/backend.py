@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _C
 from .._errors import HybridEPError
-from .._failure import Failure
+from .._failure import Failure, Misrouting
 from .._settings import Settings
 from .._window import Windows
 from .barrier import CudaBarrier
@@ -32,15 +32,17 @@ class CudaBackend:
         self.windows = windows
         with _starting_on(self._device):
             # From torch's pool: freeing pinned memory ourselves would wait for the device.
-            self._pinned = torch.zeros(
-                ctypes.sizeof(Failure), dtype=torch.uint8, device="cpu", pin_memory=True
-            )
+            nbytes = ctypes.sizeof(Failure) + ctypes.sizeof(Misrouting)
+            self._pinned = torch.zeros(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
             self.queue = queue = _C.Queue(self._device.index, _choose_sms(settings))
             self.failure = Failure.from_address(self._pinned.data_ptr())
+            self.misrouting = Misrouting.from_address(
+                self._pinned.data_ptr() + ctypes.sizeof(Failure)
+            )
             # The watchdog's threads hold the record, and may outlive the rest.
             self.failure.memory = self._pinned
             self.barrier = CudaBarrier(settings, queue, windows, self.failure)
-            self.planner = CudaPlanner(settings, queue, windows, self.failure)
+            self.planner = CudaPlanner(settings, queue, windows, self.failure, self.misrouting)
             self.movers = CudaMovers(settings, queue, windows)
             self.rail_planner = CudaRailPlanner(settings, queue, self.planner)
             self.rail_movers = CudaRailMovers(settings, queue, windows)
@@ -56,30 +58,33 @@ class CudaBackend:
         array = {"shape": (self.windows.nbytes,), "typestr": "|u1", "data": data, "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=self._device)
 
-    def begin(self, tables: CudaTables | None) -> None:
+    def begin(self, tables: CudaTables | None, host_waits: bool = False) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         if tables is None:
             self.planner.stream = stream
         elif tables.stream != stream:
             # The plan may be dropped while this stream's kernels are still queued.
             tables.record_stream(torch.cuda.current_stream(self._device))
-        if self.queue.begin(stream) and (objection := self._object_to_capture(tables)):
+        if self.queue.begin(stream) and (objection := self._object_to_capture(tables, host_waits)):
             self.queue.end()
             raise HybridEPError(objection)
 
-    def _object_to_capture(self, tables: CudaTables | None) -> str | None:
-        if tables is None:
+    def _object_to_capture(self, tables: CudaTables | None, host_waits: bool) -> str | None:
+        if host_waits:
             return (
-                "plan() makes the host wait for the counts, so it cannot be captured in a CUDA "
-                "graph. Make the plan before the capture."
+                "An exact plan makes the host wait for the counts, so it cannot be captured in a "
+                "CUDA graph. Give plan() a capacity or an expert_capacity, or make the plan before "
+                "the capture."
             )
+        if tables is None:
+            return None
         # NCCL registers a captured transfer's memory, and some versions take it for one allocation.
         grown = tables.layout.banks and tables.layout.nbytes > self.windows.first_nbytes
         if grown and os.environ.get("NCCL_GRAPH_REGISTER") != "0":
             return (
-                "Between nodes, a plan made after the buffer has grown cannot be captured safely. "
-                "Build the buffer with enough max_tokens and top_k, or start the job with "
-                "NCCL_GRAPH_REGISTER=0."
+                "Between nodes, an exact plan made after the buffer has grown cannot be captured "
+                "safely. Build the buffer with enough max_tokens and top_k, or start the job "
+                "with NCCL_GRAPH_REGISTER=0."
             )
         return None
 
@@ -101,9 +106,9 @@ class CudaBackend:
         failure = self.failure
         return bool(failure.pulse and not (failure.kind or failure.abandon))
 
-    def drain(self) -> None:
+    def drain(self, whole_device: bool = False) -> None:
         self.wait_idle(math.inf)  # the barriers' own timeouts bound it
-        if self.queue.was_captured:
+        if whole_device or self.queue.was_captured:
             # A graph's replays pass no event of ours.
             torch.cuda.synchronize(self._device)
 

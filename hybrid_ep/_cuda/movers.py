@@ -5,10 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from .. import _C
-from .._layout import ROWS_OFFSET, window_pitch
+from .._cargo import Cargo
+from .._layout import window_pitch
 from .._settings import Settings
 from .._signature import TYPE_CODES
 from .._window import Windows
+from .scatter import Scatter
 from .structs import (
     NONE,
     PULL_PROBS,
@@ -20,6 +22,7 @@ from .structs import (
     matrix_of,
     padding_of,
     row_bytes_of,
+    visits_of,
     weights_of,
 )
 from .tables import CudaTables
@@ -28,53 +31,27 @@ from .tables import CudaTables
 class CudaMovers:
     def __init__(self, settings: Settings, queue: _C.Queue, windows: Windows) -> None:
         self._queue = queue
+        self._scatter = Scatter(settings, queue, windows)
         self._first_window = windows.base
         self._own_window = windows.address(settings.position)
         self._guard = guard_of(settings, windows)
 
-    def stage(self, tables: CudaTables, x: Tensor, probs: Tensor | None) -> None:
-        row_bytes = row_bytes_of(x)
-        self._queue.scatter_rows(
-            (0, 0, tables.routing_shape[0], 1),
-            matrix_of(x),
-            NONE,
-            _window_rows(self._own_window, row_bytes),
-            row_bytes,
-            NONE,
-            _probs(STAGE_PROBS, tables, probs, None, self._own_window),
-            self._guard(None, None),
-        )
+    def stage(self, tables: CudaTables, cargo: Cargo) -> None:
+        offset, pitch = cargo.staging(tables.layout)
+        probs = _probs(STAGE_PROBS, tables, cargo.probs, None, self._own_window)
+        table = (0, 0, 0, tables.request.tokens, 1)
+        self._scatter.stage(cargo, table, 0, (self._own_window + offset, pitch), probs)
 
-    def pull(
-        self,
-        tables: CudaTables,
-        x: Tensor,
-        probs: Tensor | None,
-        rows: Tensor,
-        row_probs: Tensor | None,
-    ) -> None:
-        self._queue.scatter_rows(
-            *self._pull(tables, x, rows),
-            _probs(PULL_PROBS, tables, probs, row_probs, self._first_window),
-            self._guard(rows, row_probs),
-        )
-
-    def pull_weighted(
-        self,
-        tables: CudaTables,
-        x: Tensor,
-        weights: Tensor,
-        rows: Tensor,
-        saved_rows: Tensor | None,
-        dots: Tensor | None,
-    ) -> None:
-        self._queue.scatter_rows_weighted(
-            *self._pull(tables, x, rows),
-            self._guard(rows, dots),
-            TYPE_CODES[x.dtype],
-            weights_of(weights),
-            NONE if saved_rows is None else matrix_of(saved_rows),
-            weights_of(dots),
+    def pull(self, tables: CudaTables, cargo: Cargo) -> None:
+        offset, pitch = cargo.staging(tables.layout)
+        self._scatter.pull(
+            cargo,
+            visits_of(tables, tables.pulls, tables.pull_bounds),
+            None,
+            (self._first_window + offset, pitch),
+            padding_of(tables),
+            _probs(PULL_PROBS, tables, cargo.probs, cargo.row_probs, self._first_window),
+            last=True,
         )
 
     def push(
@@ -82,11 +59,11 @@ class CudaMovers:
     ) -> None:
         row_bytes = row_bytes_of(rows)
         self._queue.sum_rows(
-            (tables.pushes, tables.rows, tables.remote_visits, 0),
+            visits_of(tables, tables.pushes, tables.push_bounds),
             matrix_of(rows),
             NONE,
             NONE,
-            _window_rows(self._first_window, row_bytes),
+            _slots(self._first_window, tables, row_bytes),
             row_bytes,
             TYPE_CODES[rows.dtype],
             weights_of(weights),
@@ -105,9 +82,9 @@ class CudaMovers:
     ) -> None:
         row_bytes = row_bytes_of(rows)
         self._queue.sum_rows(
-            (0, tables.terms, tables.routing_shape[0], tables.width),
+            (0, 0, tables.terms, tables.request.tokens, tables.width),
             matrix_of(rows),
-            _window_rows(self._own_window, row_bytes),
+            _slots(self._own_window, tables, row_bytes),
             (y.data_ptr(), row_bytes),
             NONE,
             row_bytes,
@@ -117,22 +94,9 @@ class CudaMovers:
             self._guard(y, probs),
         )
 
-    def _pull(
-        self, tables: CudaTables, x: Tensor, rows: Tensor
-    ) -> tuple[tuple[int, int, int, int], Pair, Pair, Pair, int, Pair]:
-        row_bytes = row_bytes_of(x)
-        return (
-            (tables.pulls, tables.rows, tables.visits, 0),
-            matrix_of(x),
-            _window_rows(self._first_window, row_bytes),
-            (rows.data_ptr(), row_bytes),
-            row_bytes,
-            padding_of(tables),
-        )
 
-
-def _window_rows(window: int, row_bytes: int) -> Pair:
-    return window + ROWS_OFFSET, window_pitch(row_bytes)
+def _slots(window: int, tables: CudaTables, row_bytes: int) -> Pair:
+    return window + tables.layout.slots_offset, window_pitch(row_bytes)
 
 
 def _probs(
@@ -148,9 +112,9 @@ def _probs(
         0 if by_row is None else by_row.data_ptr(),
         window + tables.layout.scalars_offset,
         0,
-        *tables.routing_shape,
+        *tables.request.routing_shape,
         tables.width,
-        tables.entries,
+        tables.entry_bounds,
         tables.cells,
         tables.terms,
         0,

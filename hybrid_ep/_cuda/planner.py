@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._backend import Demand
-from .._failure import Failure
+from .._failure import Failure, Misrouting
 from .._layout import Layout
 from .._settings import Settings
+from .._tables import Counts, Demand, Request
 from .._window import Windows
-from .tables import CudaTables
+from .tables import CudaTables, Space, known_width, route_width, source_length, static_space
 
 _INT_MAX = 2**31 - 1
-Routing = tuple[int, int, int, int, int, int, int]  # as in csrc/kernels/plan.h
+Routing = tuple[int, ...]  # as in csrc/kernels/plan.h
 
 
 class _Report(NamedTuple):
@@ -31,7 +31,6 @@ class _Report(NamedTuple):
     rows: int
     entries: int
     visits: int
-    remote_visits: int
 
 
 _REPORT_WORDS = len(_Report._fields)
@@ -39,13 +38,19 @@ _REPORT_WORDS = len(_Report._fields)
 
 class CudaPlanner:
     def __init__(
-        self, settings: Settings, queue: _C.Queue, windows: Windows, failure: Failure
+        self,
+        settings: Settings,
+        queue: _C.Queue,
+        windows: Windows,
+        failure: Failure,
+        misrouting: Misrouting,
     ) -> None:
         self.stream = 0
         self._settings = settings
         self._queue = queue
         self._windows = windows
         self._failure = ctypes.addressof(failure)
+        self._misrouting = ctypes.addressof(misrouting)
         words = _REPORT_WORDS + settings.local_experts
         self._pinned = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
         self._report = self._pinned.data_ptr()
@@ -54,7 +59,7 @@ class CudaPlanner:
         self._ticket = 0
         self._likely_rows = self._likely_visits = 0
         self._layout: Layout | None = None
-        self.round_starts = 0  # where `count` reports them, among several nodes
+        self._held_back: tuple[int, ...] = ()
         # `new_empty` on these is the cheapest way to allocate.
         self._int32 = torch.empty(0, dtype=torch.int32, device=settings.device)
         self._int64 = torch.empty(0, dtype=torch.int64, device=settings.device)
@@ -63,50 +68,51 @@ class CudaPlanner:
         settings = self._settings
         return _C.planning_bytes(settings.node_size, settings.num_experts, routes, rounds)
 
-    def publish(self, routing: Tensor, layout: Layout) -> CudaTables:
-        routing = routing.contiguous()
-        return self.post(describe_routing(routing, layout), routing.shape, layout)
+    def new_tables(self, request: Request, layout: Layout) -> CudaTables:
+        if request.is_static:
+            memory = self._int32.new_empty(self.packed_length(request, layout))
+            return self.unpack(memory, request, layout, self.stream)
+        tokens, width = _kept_tokens(request, layout), route_width(request, layout)
+        tables = CudaTables(request, layout, 0, self.stream, width)
+        tables.place_source(self._int32.new_empty(source_length(tokens, width, layout)), tokens)
+        return tables
 
-    def post(self, routing: Routing, shape: torch.Size, layout: Layout) -> CudaTables:
-        _, _, tokens, _, width, _, _ = routing
-        memory = self._int32.new_empty(2 + 2 * tokens * width)
-        identity = memory.data_ptr()
-        cells = identity + 8
-        terms = cells + 4 * tokens * width
-        self._queue.publish_routes(self.context(layout), routing, (cells, terms))
-        experts = self._settings.local_experts
-        return CudaTables(
-            layout=layout,
-            routing_shape=shape,
-            tokens_per_expert=self._int64.new_empty(experts),
-            padded_tokens_per_expert=self._int64.new_empty(experts),
-            expert_offsets=self._int32.new_empty(experts),
-            split_sizes=[],
-            num_rows=0,
-            stream=self.stream,
-            width=width,
-            source_memory=memory,
-            identity=identity,
-            cells=cells,
-            terms=terms,
+    def publish(self, tables: CudaTables, routing: Tensor) -> None:
+        if self._settings.ranks == 1 and tables.request.is_static:
+            # No barrier follows, so `count` can do this in the same launch.
+            self._held_back = describe_routing(tables, routing)
+        else:
+            self.post(tables, describe_routing(tables, routing))
+
+    def post(self, tables: CudaTables, routing: Routing) -> None:
+        self._queue.publish_routes(
+            self.context(tables.layout), routing, (tables.cells, tables.terms)
         )
 
-    def count(self, tables: CudaTables, pad_multiple: int) -> None:
+    def count(self, tables: CudaTables) -> Counts:
+        request, experts = tables.request, self._settings.local_experts
+        context = self.context(tables.layout)
+        real, padded = self._int64.new_empty(experts), self._int64.new_empty(experts)
+        offsets = self._int32.new_empty(experts)
+        bounds = (tables.entry_bounds, tables.pull_bounds, tables.push_bounds, tables.idle_bounds)
+        results = (real.data_ptr(), padded.data_ptr(), offsets.data_ptr(), tables.identity)
+        fields = (*_room(request), *results, *bounds)
+        if request.is_static:
+            overflowed = self._int32.new_empty((), dtype=torch.bool)
+            self._queue.complete_plan(
+                context,
+                self._held_back,
+                (tables.cells, tables.terms),
+                (*fields, overflowed.data_ptr(), self._misrouting, 0, 0),
+                _fill_fields(tables, static_space(self._settings, request)),
+            )
+            return Counts(real, padded, offsets, overflowed)
         self._ticket += 1
-        fields = (
-            pad_multiple,
-            tables.tokens_per_expert.data_ptr(),
-            tables.padded_tokens_per_expert.data_ptr(),
-            tables.expert_offsets.data_ptr(),
-            tables.identity,
-            self._report,
-            self.round_starts,
-            self._ticket,
-        )
-        self._queue.count_rows(self._context, fields)
+        self._queue.count_rows(context, (*fields, 0, 0, self._report, self._ticket))
         # Whatever the host does after its wait leaves the device idle. So fill the tables now, at
         # about the size of recent plans; `fill` does it again if that proves too small.
         self._fill(tables, self._likely_rows, self._likely_visits)
+        return Counts(real, padded, offsets, None)
 
     def demand(self, tables: CudaTables) -> Demand:
         # It comes back every so often, so that Ctrl-C is heard. The barrier's timeout bounds it.
@@ -114,29 +120,40 @@ class CudaPlanner:
             pass
         words = self._report_words.tolist()
         report = _Report._make(words[:_REPORT_WORDS])
-        tables.split_sizes = words[_REPORT_WORDS:]
-        tables.num_rows, tables.entries = report.rows, report.entries
-        tables.visits, tables.remote_visits = report.visits, report.remote_visits
+        tables.split_sizes, tables.num_rows = words[_REPORT_WORDS:], report.rows
+        tables.most_visits, tables.most_idle_rows = report.visits, report.rows - report.entries
         return Demand(report.tokens_wanted, report.width_wanted, report.bad_rank, report.bad_id)
 
     def fill(self, tables: CudaTables) -> None:
-        rows, visits = tables.num_rows, tables.visits
+        rows, visits = tables.num_rows, tables.most_visits
         if rows > self._likely_rows or visits > self._likely_visits:
             self._fill(tables, rows, visits)
         self._likely_rows = max(rows + rows // 8, self._likely_rows * 15 // 16)
         self._likely_visits = max(visits + visits // 8, self._likely_visits * 15 // 16)
 
-    def _fill(self, tables: CudaTables, room_for_rows: int, room_for_visits: int) -> None:
-        # In order of alignment: items of 16 bytes, origins of 8, rows of 4.
-        items = room_for_visits * (2 if self._settings.node_size > 1 else 1)
-        memory = self._int32.new_empty(4 * items + 3 * room_for_rows)
-        tables.destination_memory = memory
-        tables.pulls = pulls = memory.data_ptr()
-        tables.pushes = pushes = pulls + 16 * room_for_visits
-        tables.origins = origins = pulls + 16 * items
-        tables.rows = rows = origins + 8 * room_for_rows
-        fields = (tables.cells, tables.terms, pulls, pushes, origins, rows)
-        self._queue.fill_tables(self._context, (room_for_rows, room_for_visits, *fields))
+    def pack(self, tables: CudaTables) -> Tensor:
+        return tables.memories[0]
+
+    def packed_length(self, request: Request, layout: Layout) -> int:
+        source = source_length(request.tokens, route_width(request, layout), layout)
+        return source + static_space(self._settings, request).length
+
+    def unpack(
+        self, packed: Tensor, request: Request, layout: Layout, stream: int | None = None
+    ) -> CudaTables:
+        space = static_space(self._settings, request)
+        tables = CudaTables(request, layout, request.rows, stream, route_width(request, layout))
+        tables.place_source(packed, request.tokens)
+        tables.place_destination(packed.data_ptr() + packed.nbytes - 4 * space.length, space)
+        tables.most_visits, tables.most_idle_rows = space.visits, request.rows
+        return tables
+
+    def _fill(self, tables: CudaTables, rows: int, visits: int) -> None:
+        space = Space(rows, visits, visits if self._settings.node_size > 1 else 0)
+        memory = self._int32.new_empty(space.length)
+        tables.memories[1:] = [memory]
+        tables.place_destination(memory.data_ptr(), space)
+        self._queue.fill_tables(self._context, _fill_fields(tables, space))
 
     def context(self, layout: Layout) -> _C.PlanContext:
         if layout is not self._layout:
@@ -145,18 +162,29 @@ class CudaPlanner:
             rounds = (banks.rounds, banks.round_tokens, banks.rows) if banks else (0, 0, 0)
             in_node = (self._windows.base, settings.position, *sizes, layout.slots_per_token)
             self._context = _C.PlanContext(
-                (*in_node, settings.node, settings.nodes, *rounds),
+                (*in_node, settings.node, settings.nodes, *rounds, layout.top_k),
                 (layout.planning_offset, *sizes, layout.routes, rounds[0]),
             )
             self._layout = layout
         return self._context
 
 
-def describe_routing(routing: Tensor, layout: Layout, *, full_width: bool = False) -> Routing:
-    """Of a contiguous routing. One that does not fit is passed with no tokens."""
-    tokens, columns = routing.shape
-    wanted = min(layout.top_k if routing.dtype is torch.bool else _INT_MAX, columns)
-    kept = tokens if layout.holds(tokens, wanted) else 0
-    width = layout.top_k if full_width else wanted
-    source = (routing.data_ptr(), routing.itemsize, kept, min(columns, _INT_MAX))
-    return (*source, width, min(tokens, _INT_MAX), wanted)
+def describe_routing(tables: CudaTables, routing: Tensor) -> Routing:
+    """One that does not fit is passed with no tokens."""
+    request, layout = tables.request, tables.layout
+    source = (routing.data_ptr(), routing.itemsize, _kept_tokens(request, layout))
+    sizes = (request.columns, tables.width, request.tokens, known_width(request, layout))
+    return (*source, *(min(size, _INT_MAX) for size in sizes))
+
+
+def _kept_tokens(request: Request, layout: Layout) -> int:
+    return request.tokens if layout.holds(request.tokens, known_width(request, layout)) else 0
+
+
+def _room(request: Request) -> tuple[int, int, int]:
+    return request.pad_multiple, request.rows, request.expert_capacity
+
+
+def _fill_fields(tables: CudaTables, space: Space) -> tuple[int, ...]:
+    out = (tables.cells, tables.terms, tables.pulls, tables.pushes, tables.origins, tables.rows)
+    return (*_room(tables.request), space.rows, space.visits, *out)

@@ -8,30 +8,48 @@ from torch import Tensor
 
 from .. import _C
 from .._settings import Settings
-from .._signature import TYPE_CODES
+from .._signature import TYPE_CODES, poison_byte
 from .._window import Windows
 from .tables import CudaTables
 
 STAGE_PROBS, PULL_PROBS, PUSH_PROBS, RETURN_PROBS = range(1, 5)  # `ProbStep`
 Pair = tuple[int, int]
-Guard = tuple[int, int, int, int, int]
+Table = tuple[int, int, int, int, int]
+Padding = tuple[int, int, int, int]
+Guard = tuple[int, ...]
 NONE = (0, 0)
+NO_PADDING = (0, 0, 0, 0)
+NO_SPAN = (0, 0, 0)
 
 
 def row_bytes_of(matrix: Tensor) -> int:
     return matrix.shape[1] * matrix.itemsize
 
 
-def matrix_of(matrix: Tensor) -> Pair:
-    return matrix.data_ptr(), matrix.stride(0) * matrix.itemsize
+def matrix_of(matrix: Tensor, first_row: int = 0) -> Pair:
+    pitch = matrix.stride(0) * matrix.itemsize
+    return matrix.data_ptr() + first_row * pitch, pitch
 
 
 def weights_of(weights: Tensor | None) -> Pair:
     return NONE if weights is None else (weights.data_ptr(), TYPE_CODES[weights.dtype])
 
 
-def padding_of(tables: CudaTables) -> Pair:
-    return tables.rows + 4 * tables.entries, tables.num_rows - tables.entries
+def padding_of(tables: CudaTables) -> Padding:
+    return tables.rows, tables.idle_bounds, tables.most_idle_rows, tables.request.zero_unused
+
+
+def visits_of(tables: CudaTables, items: int, bounds: int, round_number: int = 0) -> Table:
+    return items, bounds + 4 * round_number, tables.rows, tables.most_visits, 0
+
+
+def span_of(result: Tensor | None) -> tuple[int, int, int]:
+    if result is None:
+        return NO_SPAN
+    if result.is_contiguous():
+        return result.data_ptr(), result.nbytes, poison_byte(result.dtype)
+    whole = result.untyped_storage()  # of which these are some columns
+    return whole.data_ptr(), whole.nbytes(), poison_byte(result.dtype)
 
 
 def guard_of(
@@ -39,10 +57,6 @@ def guard_of(
 ) -> Callable[[Tensor | None, Tensor | None], Guard]:
     """Makes the guard of a mover with these results."""
     if settings.ranks == 1:
-        return lambda rows, scalars: (0, 0, 0, 0, 0)
+        return lambda rows, scalars: (0, 0, 0, 0, 0, 0, 0)
     failed = windows.address(settings.position, _C.FAILED_OFFSET)
-    return lambda rows, scalars: (failed, *_span(rows), *_span(scalars))
-
-
-def _span(tensor: Tensor | None) -> Pair:
-    return NONE if tensor is None else (tensor.data_ptr(), tensor.nbytes)
+    return lambda rows, scalars: (failed, *span_of(rows), *span_of(scalars))

@@ -14,8 +14,9 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep._bench.cluster import take_card
 
-from ..cases import Case, check_case
+from ..cases import MIXED, Case, check_case
 from ..ranks import Rank
+from ..test_fp8 import FORMATS, check_given_scales, check_quantised
 
 FORMS = (torch.bool, torch.int64, torch.int16)
 CASES = [
@@ -26,6 +27,11 @@ CASES = [
     Case((11,), hidden=2880, routing="expert 0", probs_dtype=torch.float64),
     Case((11,), hidden=100, pad_multiple=(8,), probs_dtype=torch.bfloat16),
     Case((11,), hidden=33, routing="twice", dtype=torch.float16),
+]
+
+STATIC_CASES = [
+    Case((19, 0, 7), hidden=2304, top_k=(4,), pad_multiple=(4,), form=FORMS, static=MIXED),
+    Case((9,), hidden=131, dtype=torch.float32, routing="holes", weighted=False, static=MIXED),
 ]
 
 nodes = int(sys.argv[1])
@@ -48,11 +54,18 @@ for backend in ("cuda-bulk", "cuda-plain"):
         buffer = me.buffer(hidden_size=10_000, num_experts=8 * me.size, **small)
         for case in CASES:
             check_case(me, replace(case, local_experts=8), buffer)[0].plan(me, buffer)
+        # One rank alone plans in a single launch.
+        alone = replace(me, rank=0, size=1, nodes=1)
+        for case in STATIC_CASES:
+            check_case(alone, case, case.buffer(alone, alone=True, num_sms=2))
+            group, plan = check_case(me, case, case.buffer(me, num_sms=2, timeout=600))
+            check_quantised(me, group, plan)
+            check_given_scales(me, group, plan, *FORMATS["NVFP4"])
         plan = buffer.plan(torch.arange(6, device=device).view(3, 2) % (2 * me.size))
         rows, _ = hybrid_ep.dispatch(torch.ones(3, 8 * (1 + me.rank), device=device), plan)
         assert rows.isnan().all()
         with pytest.raises(hybrid_ep.RankMismatch):
             buffer.check()
 dist.barrier()
-print(f"rank {dist.get_rank()}: {2 * len(CASES)} cases right")
+print(f"rank {dist.get_rank()}: {2 * len(CASES + STATIC_CASES)} cases right")
 dist.destroy_process_group()

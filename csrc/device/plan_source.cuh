@@ -1,16 +1,16 @@
-// The source's half of planning: a stable counting sort of its routes, in two kernels.
+// The source's half of planning: a stable counting sort of its routes, in two steps.
+#pragma once
+
 #include "device/routing.cuh"
 #include "device/warp.cuh"
-#include "kernels/barrier.h"
 #include "kernels/plan.h"
 
 namespace hybrid_ep {
-namespace {
 
 // A route's target is `rank << 16 | expert`.
 constexpr int kNoTarget = -1;
-__device__ int rank_of(int target) { return target >> 16; }
-__device__ int expert_of(int target) { return target & 0xffff; }
+__device__ inline int rank_of(int target) { return target >> 16; }
+__device__ inline int expert_of(int target) { return target & 0xffff; }
 
 // Where each count lies in a block's row of `block_counts`, and in its shared memory.
 struct Columns {
@@ -29,16 +29,13 @@ struct Columns {
 };
 
 // A thread for each token: checks its routes, writes them in one form, and counts them.
-__global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const PublishParams p) {
-  extern __shared__ int counts[];
+// `counts` is in shared memory.
+__device__ inline void count_routes(const PublishParams& p, int* counts, int* targets) {
   const PlanContext& c = p.context;
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) counts[i] = 0;
   __syncthreads();
-  // After a failure, what lies here may be rows that a late peer is still reading.
-  if (c.at<Control>(c.rank, 0)->failed) return;
 
-  int* const targets = c.at<int>(c.rank, c.region.targets);
   const Divider by_rank(c.experts / c.ranks);
   const BlockShare share(p.routing.tokens);
   for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
@@ -60,18 +57,16 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
     }
   }
   __syncthreads();
-  int* const mine = c.at<int>(c.rank, c.region.block_counts) + blockIdx.x * columns.size;
-  for (int i = threadIdx.x; i < columns.size; i += blockDim.x) mine[i] = counts[i];
 }
 
 // Sets `next` to what earlier blocks counted, and `first_record` to each destination's start.
-__device__ void start_counters(const PlanContext& c, int* next, int* first_record) {
+__device__ inline void start_counters(const PlanContext& c, const int* block_counts, int* next,
+                                      int* first_record) {
   __shared__ int routes_to[kMaxNodeSize];
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) next[i] = 0;
   if (threadIdx.x < kMaxNodeSize) routes_to[threadIdx.x] = 0;
   __syncthreads();
-  const int* const block_counts = c.at<int>(c.rank, c.region.block_counts);
   const int cells = gridDim.x * columns.size;
   constexpr int kInFlight = 4;
   for (int first = threadIdx.x; first < cells; first += kInFlight * kPlanThreads) {
@@ -106,7 +101,8 @@ __device__ void start_counters(const PlanContext& c, int* next, int* first_recor
 }
 
 // By the last block, whose counters have reached the totals.
-__device__ void write_summary(const PublishParams& p, const int* totals, const int* first_record) {
+__device__ inline void write_summary(const PublishParams& p, const int* totals,
+                                     const int* first_record) {
   const PlanContext& c = p.context;
   const Columns columns(c);
   Summary& summary = *c.at<Summary>(c.rank, c.region.summary);
@@ -121,7 +117,7 @@ __device__ void write_summary(const PublishParams& p, const int* totals, const i
 }
 
 // The lanes of `among` whose key, one of `keys`, equals this lane's.
-__device__ uint32_t lanes_with_same(int key, int keys, uint32_t among) {
+__device__ inline uint32_t lanes_with_same(int key, int keys, uint32_t among) {
   for (int bit = 1; bit < keys; bit *= 2) {
     const uint32_t set = __ballot_sync(kAllLanes, key & bit);
     among &= key & bit ? set : ~set;
@@ -156,17 +152,16 @@ struct Tally {
 };
 
 // A thread for each route: numbers it within its expert and its destination, and writes its record.
-__global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
-  extern __shared__ int next[];
+// `block_counts` has every block's result of `count_routes`, and `next` is in shared memory.
+__device__ inline void sort_routes(const PublishParams& p, const int* block_counts, int* next,
+                                   const int* targets) {
   __shared__ int first_record[kMaxNodeSize + 1];
   __shared__ Tally expert_tallies[kPlanThreads], route_tallies[kMaxNodeSize],
       visit_tallies[kMaxNodeSize];
   const PlanContext& c = p.context;
-  if (c.at<Control>(c.rank, 0)->failed) return;
   const Columns columns(c);
-  start_counters(c, next, first_record);
+  start_counters(c, block_counts, next, first_record);
 
-  const int* const targets = c.at<int>(c.rank, c.region.targets);
   Record* const records = c.at<Record>(c.rank, c.region.records);
   const BlockShare share(p.routing.tokens);
   const int width = p.routing.width;
@@ -237,22 +232,6 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
     }
   }
   if (blockIdx.x == gridDim.x - 1) write_summary(p, next, first_record);
-}
-
-}  // namespace
-
-void publish_routes(const PublishParams& params, const Launcher& launcher) {
-  // Both kernels must have the same grid: a block's counts are for its own share of the tokens.
-  const int routes = params.routing.tokens * params.routing.width;
-  const int blocks = std::min(kMaxSortBlocks, ceil_div(routes, kPlanThreads));
-  const int shared_bytes = Columns(params.context).size * sizeof(int);
-  launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
-  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
-}
-
-void load_plan_source(const Launcher& launcher) {
-  launcher.load(count_routes_kernel);
-  launcher.load(sort_routes_kernel);
 }
 
 }  // namespace hybrid_ep

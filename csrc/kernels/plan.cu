@@ -1,0 +1,169 @@
+// The steps of planning as kernels: one each for a large batch, and together for a small one, whose
+// time is all launches and trips to memory.
+#include "device/plan_source.cuh"
+#include "device/plan_tables.cuh"
+
+namespace hybrid_ep {
+namespace {
+
+constexpr int kCountThreads = 256;
+static_assert(kCountThreads >= kMaxNodeSize);
+
+// The most that one block takes on.
+constexpr int kSmallRoutes = 2 * kPlanThreads;
+constexpr int kSmallExperts = 1024;
+constexpr int kSmallRows = 16 * kPlanThreads;
+
+// After a failure, what lies in the planning region may be rows that a late peer is still reading.
+__device__ bool has_failed(const PlanContext& c) {
+  return !c.alone() && c.at<Control>(c.rank, 0)->failed;
+}
+
+__device__ Handover handover_in_window(const PlanContext& c) {
+  return {c.at<Sizes>(c.rank, c.region.sizes), c.at<Source>(c.rank, c.region.sources),
+          c.at<int>(c.rank, c.region.first_rows), c.at<Gap>(c.rank, c.region.gaps)};
+}
+
+__global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const PublishParams p) {
+  extern __shared__ int counts[];
+  const PlanContext& c = p.context;
+  if (has_failed(c)) return;
+  count_routes(p, counts, c.at<int>(c.rank, c.region.targets));
+  const int size = Columns(c).size;
+  int* const mine = c.at<int>(c.rank, c.region.block_counts) + blockIdx.x * size;
+  for (int i = threadIdx.x; i < size; i += blockDim.x) mine[i] = counts[i];
+}
+
+__global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
+  extern __shared__ int next[];
+  const PlanContext& c = p.context;
+  if (has_failed(c)) return;
+  sort_routes(p, c.at<int>(c.rank, c.region.block_counts), next,
+              c.at<int>(c.rank, c.region.targets));
+}
+
+__global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountParams p) {
+  extern __shared__ int counts[];
+  // The host of an exact plan is watching the failure record too.
+  if (has_failed(p.context)) return count_nothing(p);
+  count_rows(p, counts, handover_in_window(p.context));
+}
+
+// Rounds need more registers than a full block has.
+template <bool kRounds>
+__global__ void __launch_bounds__(kRounds ? kPlanThreads / 2 : kPlanThreads)
+    fill_tables_kernel(const FillParams p) {
+  if (!has_failed(p.context)) fill_tables<kRounds>(p, handover_in_window(p.context));
+}
+
+// Both of the source's steps in one block, with what passes between them in shared memory.
+__device__ void publish_small(const PublishParams& p) {
+  extern __shared__ int counts[];
+  int* const next = counts + Columns(p.context).size;
+  int* const targets = next + Columns(p.context).size;
+  count_routes(p, counts, targets);
+  sort_routes(p, counts, next, targets);
+}
+
+// Likewise the destination's.
+__device__ void complete_small(const CountParams& count, const FillParams& fill) {
+  __shared__ Sizes sizes;
+  __shared__ Source sources[kMaxNodeSize];
+  extern __shared__ int counts[];
+  int* const first_rows = counts + count.context.experts;
+  const Handover handover{&sizes, sources, first_rows,
+                          reinterpret_cast<Gap*>(first_rows + count.context.experts)};
+  count_rows(count, counts, handover);
+  __syncthreads();
+  fill_tables<false>(fill, handover);
+}
+
+__host__ __device__ int small_shared_bytes(const PlanContext& c) {
+  const int rest = max(kSmallRoutes * int{sizeof(int)}, c.local_experts() * int{sizeof(Gap)});
+  return round_up<int>(2 * Columns(c).size * sizeof(int) + rest, 16);
+}
+
+__global__ void __launch_bounds__(kPlanThreads) publish_small_kernel(const PublishParams p) {
+  if (!has_failed(p.context)) publish_small(p);
+}
+
+__global__ void __launch_bounds__(kPlanThreads) complete_small_kernel(const CompleteParams p) {
+  if (has_failed(p.count.context)) return count_nothing(p.count);
+  complete_small(p.count, p.fill);
+}
+
+// A rank that is alone has nobody to publish to, so shared memory stands in for its window too.
+__global__ void __launch_bounds__(kPlanThreads) plan_small_kernel(CompleteParams p) {
+  extern __shared__ __align__(16) char shared[];
+#if HYBRID_EP_HAS_BULK_COPY
+  let_next_kernel_start();
+#endif
+  PlanContext context = p.publish.context;
+  context.windows = shared + small_shared_bytes(context) - context.region.summary;
+  context.rank = context.node = context.rounds = 0;
+  context.ranks = context.nodes = 1;
+  p.publish.context = p.count.context = p.fill.context = context;
+  publish_small(p.publish);
+  __syncthreads();
+  complete_small(p.count, p.fill);
+}
+
+bool is_small(const PlanContext& c, int routes) {
+  return routes <= kSmallRoutes && c.experts <= kSmallExperts;
+}
+
+}  // namespace
+
+void publish_routes(const PublishParams& params, const Launcher& launcher) {
+  const int routes = params.routing.tokens * params.routing.width;
+  if (is_small(params.context, routes)) {
+    return launcher.launch(publish_small_kernel, params, 1, kPlanThreads,
+                           small_shared_bytes(params.context));
+  }
+  // Both kernels must have the same grid: a block's counts are for its own share of the tokens.
+  const int blocks = std::min(kMaxSortBlocks, ceil_div(routes, kPlanThreads));
+  const int shared_bytes = Columns(params.context).size * sizeof(int);
+  launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
+  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
+}
+
+void count_rows(const CountParams& params, const Launcher& launcher) {
+  launcher.launch(count_rows_kernel, params, 1, kCountThreads,
+                  params.context.experts * sizeof(int));
+}
+
+void fill_tables(const FillParams& params, const Launcher& launcher) {
+  const auto kernel = params.context.rounds ? fill_tables_kernel<true> : fill_tables_kernel<false>;
+  const int threads = params.context.rounds ? kPlanThreads / 2 : kPlanThreads;
+  launcher.launch(kernel, params, ceil_div(params.space_for_rows, threads), threads);
+}
+
+void complete_plan(const CompleteParams& params, const Launcher& launcher) {
+  const PlanContext& c = params.count.context;
+  // What a rank receives, if the routing is even.
+  const int routes = c.alone() ? params.publish.routing.tokens * params.publish.routing.width
+                               : params.fill.space_for_visits / c.ranks * c.top_k;
+  if (c.rounds || !is_small(c, routes) || params.count.room.rows > kSmallRows ||
+      launcher.knobs[3] == 2) {
+    if (c.alone()) publish_routes(params.publish, launcher);
+    count_rows(params.count, launcher);
+    fill_tables(params.fill, launcher);
+  } else if (c.alone() && launcher.knobs[3] == 0) {
+    const int published = c.region.records - c.region.summary + routes * sizeof(Record);
+    launcher.launch(plan_small_kernel, params, 1, kPlanThreads, small_shared_bytes(c) + published);
+  } else {
+    if (c.alone()) publish_routes(params.publish, launcher);
+    launcher.launch(complete_small_kernel, params, 1, kPlanThreads, small_shared_bytes(c));
+  }
+}
+
+void load_plan(const Launcher& launcher) {
+  for (auto kernel : {count_routes_kernel, sort_routes_kernel, publish_small_kernel}) {
+    launcher.load(kernel);
+  }
+  launcher.load(count_rows_kernel);
+  for (auto kernel : {fill_tables_kernel<false>, fill_tables_kernel<true>}) launcher.load(kernel);
+  for (auto kernel : {complete_small_kernel, plan_small_kernel}) launcher.load(kernel);
+}
+
+}  // namespace hybrid_ep

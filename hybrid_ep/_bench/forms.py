@@ -1,0 +1,71 @@
+"""Our other forms of the same work, which have no peer here: FP8, and a static plan in a graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._buffer import Buffer
+from .._errors import HybridEPError
+from .._functions import combine, dispatch, dispatch_quantized
+from .._layout import BLOCK_VALUES, round_up
+from .._plan import Plan
+from .cluster import Cluster
+from .workload import Inputs, Workload
+
+_DECODING_TOKENS = 256
+
+
+def time_forms(
+    buffer: Buffer, workload: Workload, inputs: Inputs, cluster: Cluster
+) -> dict[str, float]:
+    """Each is checked against the plain form, which has been checked itself."""
+    x, routing, probs = inputs
+
+    def new_plan(**options: Any) -> Plan:
+        return buffer.plan(routing, pad_multiple=workload.pad_multiple, **options)
+
+    plan = new_plan()
+    rows, _ = dispatch(x, plan)
+    values, scales, _ = dispatch_quantized(x, plan)
+    scales = scales.repeat_interleave(BLOCK_VALUES, 1)[:, : workload.hidden]
+    right = _near(values.float() * scales, rows) and _near(dispatch(x, plan, fp8=True)[0], rows)
+    _require(right, "FP8 rows", cluster)
+    del values, scales
+    times = {
+        "dispatch_quantized": cluster.time(lambda: dispatch_quantized(x, new_plan(), probs)),
+        "dispatch_quantized, plan reused": cluster.time(lambda: dispatch_quantized(x, plan, probs)),
+        "dispatch with fp8=True, plan reused": cluster.time(
+            lambda: dispatch(x, plan, probs, fp8=True)
+        ),
+    }
+    if cluster.device.type != "cuda":
+        return times
+
+    # Neither drops a row.
+    options = {"capacity": plan.num_rows}
+    if workload.tokens <= _DECODING_TOKENS:
+        options = {
+            "expert_capacity": round_up(cluster.ranks * workload.tokens, workload.pad_multiple)
+        }
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as NCCL's watchdog, go on using the device.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        static = new_plan(**options)
+        y = combine(dispatch(x, static, probs)[0], static)
+    graph.replay()
+    _require(torch.equal(y, combine(rows, plan)), "graph's tokens", cluster)
+    times["static plan, dispatch and combine in one graph"] = cluster.time(graph.replay)
+    return times
+
+
+def _near(found: Tensor, rows: Tensor) -> bool:
+    """Within a step of e4m3, for values of about 1."""
+    return torch.allclose(found.float(), rows.float(), rtol=2**-3, atol=1e-4)
+
+
+def _require(right: bool, what: str, cluster: Cluster) -> None:
+    if cluster.largest(not right):
+        raise HybridEPError(f"hybrid-ep: its {what} are wrong{' on another rank' * right}.")
