@@ -100,9 +100,10 @@ FillParams fill(const PlanContext& context, Tuple fields) {
 
 // A launch blocks once the device's queue is full, and the watchdog needs the GIL to free it.
 template <typename Params>
-void launch(const Queue& queue, void (*launcher)(const Params&, const Launcher&),
+void launch(Queue& queue, void (*launcher)(const Params&, const Launcher&),
             const std::common_type_t<Params>& params) {
   const py::gil_scoped_release unlocked;
+  queue.recorded = false;
   launcher(params, queue.launcher);
 }
 
@@ -137,13 +138,12 @@ void bind_memory(py::module_& module) {
 
 void bind_barrier(py::class_<Queue>& queue) {
   const auto step = [](auto launcher) {
-    return [launcher](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan) {
+    return [launcher](Queue& self, Tuple setup, uint64_t signature, uint64_t plan) {
       launch(self, launcher, barrier(setup, signature, plan));
     };
   };
   const auto with_notes = [](auto launcher) {
-    return [launcher](const Queue& self, Tuple setup, uint64_t signature, uint64_t plan,
-                      uint64_t notes) {
+    return [launcher](Queue& self, Tuple setup, uint64_t signature, uint64_t plan, uint64_t notes) {
       launch(self, launcher, {barrier(setup, signature, plan), reinterpret_cast<RailNote*>(notes)});
     };
   };
@@ -155,24 +155,22 @@ void bind_barrier(py::class_<Queue>& queue) {
 void bind_rail_planning(py::module_& module, py::class_<Queue>& queue) {
   module.def("letter_bytes", letter_bytes);
   queue
-      .def(
-          "split_routes",
-          [](const Queue& self, const PlanContext& context, Tuple source, Tuple out, Tuple fields) {
-            Fields next(fields);
-            launch(self, split_routes,
-                   {context, routing(source), letters(out), next, next, next, next});
-          })
+      .def("split_routes",
+           [](Queue& self, const PlanContext& context, Tuple source, Tuple out, Tuple fields) {
+             Fields next(fields);
+             launch(self, split_routes,
+                    {context, routing(source), letters(out), next, next, next, next});
+           })
       .def("join_routes",
-           [](const Queue& self, const PlanContext& context, Tuple sent, Tuple received,
-              Tuple fields) {
+           [](Queue& self, const PlanContext& context, Tuple sent, Tuple received, Tuple fields) {
              Fields next(fields);
              launch(self, join_routes,
                     {context, letters(sent), letters(received), next, next, next});
            })
-      .def("mark_rounds", [](const Queue& self, const PlanContext& context, Tuple received,
-                             int width, bool is_static) {
-        launch(self, mark_rounds, {context, letters(received), width, is_static});
-      });
+      .def("mark_rounds",
+           [](Queue& self, const PlanContext& context, Tuple received, int width, bool is_static) {
+             launch(self, mark_rounds, {context, letters(received), width, is_static});
+           });
 }
 
 void bind_planning(py::module_& module, py::class_<Queue>& queue) {
@@ -186,23 +184,23 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
   }));
   queue
       .def("publish_routes",
-           [](const Queue& self, const PlanContext& context, Tuple source, Tuple fields) {
+           [](Queue& self, const PlanContext& context, Tuple source, Tuple fields) {
              launch(self, publish_routes, publish(context, source, fields));
            })
-      .def("count_rows", [](const Queue& self, const PlanContext& context,
+      .def("count_rows", [](Queue& self, const PlanContext& context,
                             Tuple fields) { launch(self, count_rows, count(context, fields)); })
-      .def("fill_tables", [](const Queue& self, const PlanContext& context,
+      .def("fill_tables", [](Queue& self, const PlanContext& context,
                              Tuple fields) { launch(self, fill_tables, fill(context, fields)); })
       .def("complete_plan",
-           [](const Queue& self, const PlanContext& context, Tuple source, Tuple published,
-              Tuple counted, Tuple filled) {
+           [](Queue& self, const PlanContext& context, Tuple source, Tuple published, Tuple counted,
+              Tuple filled) {
              launch(self, complete_plan,
                     {publish(context, source, published), count(context, counted),
                      fill(context, filled)});
            })
       .def(
           "await_report",
-          [](const Queue& self, uint64_t report, uint64_t ticket, uint64_t failure) {
+          [](Queue& self, uint64_t report, uint64_t ticket, uint64_t failure) {
             return self.await(&reinterpret_cast<const Report*>(report)->ticket, ticket,
                               &reinterpret_cast<const Failure*>(failure)->kind);
           },
@@ -212,13 +210,13 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
 void bind_movers(py::class_<Queue>& queue) {
   queue
       .def("scatter_rows",
-           [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+           [](Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
               Tuple padding, Tuple side, Tuple results) {
              launch(self, scatter_rows,
                     scatter(work, local, windows, out, row_bytes, padding, side, results));
            })
       .def("scatter_rows_fp8",
-           [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+           [](Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
               Tuple padding, Tuple side, Tuple results, Tuple fields) {
              Fields next(fields);
              launch(self, scatter_rows_fp8,
@@ -231,14 +229,14 @@ void bind_movers(py::class_<Queue>& queue) {
                      {next, next, next}});
            })
       .def("scatter_rows_weighted",
-           [](const Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
+           [](Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
               Tuple padding, Tuple results, int type, Tuple scales, Tuple rows, Tuple dots) {
              launch(self, scatter_rows_weighted,
                     {scatter(work, local, windows, out, row_bytes, padding, py::tuple(), results),
                      static_cast<Type>(type), weights(scales), matrix(rows), weights(dots)});
            })
       .def("sum_rows",
-           [](const Queue& self, Tuple work, Tuple rows, Tuple slots, Tuple local, Tuple windows,
+           [](Queue& self, Tuple work, Tuple rows, Tuple slots, Tuple local, Tuple windows,
               int row_bytes, int type, Tuple scales, Tuple side, Tuple results) {
              launch(self, sum_rows,
                     {table(work),
@@ -270,11 +268,10 @@ PYBIND11_MODULE(_C, module) {
 
   bind_memory(module);
   py::class_<Queue> queue(module, "Queue");
-  queue.def(py::init<int, int>())
+  queue.def(py::init<int, int, bool>())
       .def("begin", &Queue::begin, py::call_guard<py::gil_scoped_release>())
       .def("end", &Queue::end, py::call_guard<py::gil_scoped_release>())
       .def("idle", &Queue::idle)
-      .def("knob", [](Queue& self, int i, int v) { self.launcher.knobs[i] = v; })
       .def_readonly("was_captured", &Queue::was_captured)
       .def_property(
           "bulk", [](const Queue& self) { return self.launcher.bulk; },

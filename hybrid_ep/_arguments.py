@@ -12,11 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._limits import MAX_CAPACITY, MAX_CELLS, MAX_PAD_MULTIPLE, MAX_SCALES
-from ._settings import Settings
+from ._settings import Settings, row_types
 from ._signature import FLOAT_TYPES, PROBS_TYPES
 from ._tables import Request
 
-_ROW_TYPES = {"cuda": FLOAT_TYPES[:3], "cpu": FLOAT_TYPES}
 _ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
 
 
@@ -75,7 +74,8 @@ def resolve_device(device: Any) -> torch.device:
 
 
 def check_row_type(name: str, dtype: Any, device: torch.device) -> None:
-    _check_type(name, dtype, _ROW_TYPES[device.type])
+    if dtype not in row_types(device):
+        raise _wrong_type(name, dtype, row_types(device))
 
 
 def plan_request(
@@ -138,7 +138,7 @@ def _check_routing(routing: Any, settings: Settings) -> None:
 def check_matrix(
     name: str, matrix: Any, length: int, unit: str, settings: Settings, *, any_type: bool = False
 ) -> None:
-    _check_tensor(name, matrix, settings, None if any_type else _ROW_TYPES[settings.device.type])
+    _check_tensor(name, matrix, settings, None if any_type else settings.row_types)
     shape = matrix.shape
     if len(shape) != 2 or shape[0] != length:
         raise ValueError(
@@ -181,9 +181,8 @@ def check_weights(weights: Any, num_rows: int, settings: Settings) -> None:
         )
 
 
-def _check_type(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
-    if dtype not in allowed:
-        raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {dtype!r}.")
+def _wrong_type(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> TypeError:
+    return TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {dtype!r}.")
 
 
 def _check_tensor(
@@ -191,8 +190,13 @@ def _check_tensor(
 ) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
-    if allowed is not None:
-        _check_type(name, tensor.dtype, allowed)
+    if allowed is None:
+        if tensor.is_quantized or tensor.is_complex():
+            raise TypeError(
+                f"{name} must have a float, integer or boolean type, not {tensor.dtype}."
+            )
+    elif tensor.dtype not in allowed:
+        raise _wrong_type(name, tensor.dtype, allowed)
     if tensor.device != settings.device:
         raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {settings.device}.")
     # A compiled graph's operators are given real tensors, whatever stands in for them here.
@@ -206,6 +210,5 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj())
+        and not (tensor.is_nested or tensor._is_zerotensor() or tensor.is_neg())
     )

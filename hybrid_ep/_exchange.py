@@ -125,7 +125,7 @@ class Exchange:
         self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         with _Turn(self, tables):
-            cargo = _load(tables, x, probs, x.dtype)
+            cargo = _load(tables, x, probs)
             cargo.quantises = operation is Operation.DISPATCH_FP8
             self._send(sign(operation, x, probs), tables, cargo)
         return cargo.rows, cargo.row_probs
@@ -135,7 +135,7 @@ class Exchange:
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
         with _Turn(self, tables):
-            cargo = _load(tables, x, None, x.dtype)
+            cargo = _load(tables, x, None)
             cargo.weights = weights.contiguous()
             if saved_rows is not None:
                 cargo.saved_rows = _dense_rows(saved_rows)
@@ -153,7 +153,7 @@ class Exchange:
                 shape = (tables.num_rows, ceil_div(x.shape[1], BLOCK_VALUES))
                 cargo.quantises, row_scales = True, x.new_empty(shape, dtype=torch.float32)
             else:
-                cargo = _load(tables, x, probs, x.dtype)
+                cargo = _load(tables, x, probs)
                 cargo.scales = _dense_rows(scales)
                 row_scales = scales.new_empty((tables.num_rows, scales.shape[1]))
             cargo.row_scales = row_scales
@@ -232,8 +232,10 @@ class _Turn:
     def __enter__(self) -> None:
         exchange = self._exchange
         exchange._lock.acquire()
-        self._hidden = torch._C._DisableTorchDispatch()
-        self._hidden.__enter__()
+        self._hidden: Any = None
+        if torch._C._len_torch_dispatch_stack():
+            self._hidden = torch._C._DisableTorchDispatch()
+            self._hidden.__enter__()
         try:
             exchange.raise_if_unusable()
             exchange.backend.begin(self._tables, self._host_waits)
@@ -251,11 +253,14 @@ class _Turn:
             self._leave()
 
     def _leave(self) -> None:
-        self._hidden.__exit__(None, None, None)
+        if self._hidden is not None:
+            self._hidden.__exit__(None, None, None)
         self._exchange._lock.release()
 
 
-def _load(tables: Tables, x: Tensor, probs: Tensor | None, dtype: torch.dtype) -> Cargo:
+def _load(
+    tables: Tables, x: Tensor, probs: Tensor | None, dtype: torch.dtype | None = None
+) -> Cargo:
     rows = x.new_empty((tables.num_rows, x.shape[1]), dtype=dtype)
     if probs is None:
         return Cargo(_dense_rows(x), rows)

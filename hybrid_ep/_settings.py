@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from ._errors import name_ranks
 from ._rendezvous import Rendezvous
+from ._signature import FLOAT_TYPES
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Settings:
     ranks_per_node: int | None = None
     timeout: float = 600.0
     nodes: int = 1  # each is a run of `node_size` adjacent ranks
+    row_types: tuple[torch.dtype, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Every call checks its rows against these, and a device's type is slow to read.
+        object.__setattr__(self, "row_types", row_types(self.device))
 
     @property
     def node_size(self) -> int:
@@ -45,6 +51,10 @@ class Settings:
     @property
     def row_bytes(self) -> int:
         return self.hidden_size * self.dtype.itemsize
+
+
+def row_types(device: torch.device) -> tuple[torch.dtype, ...]:
+    return FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[:3]
 
 
 def agree(settings: Settings, rendezvous: Rendezvous) -> Settings:

@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument(
         "--cpu", action="store_true", help="stand in for torch.cuda, to debug without a GPU"
     )
+    parser.add_argument("--fp8-dispatch", action="store_true", help="send tokens to experts as FP8")
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script ...", help="a script and its arguments"
     )
@@ -35,7 +36,7 @@ def main() -> None:
         from . import _cpu_stand_ins
 
         _cpu_stand_ins.apply()
-    install()
+    install(fp8_dispatch=options.fp8_dispatch)
     runpy.run_path(str(script), run_name="__main__")
 
 

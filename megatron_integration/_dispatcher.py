@@ -35,6 +35,8 @@ class FlexTokenDispatcher(MoEFlexTokenDispatcher):  # type: ignore[misc]
 class HybridEPTokenDispatcher(FlexTokenDispatcher):
     """Moves an MoE layer's tokens with hybrid-ep. It takes its device and sizes from its inputs."""
 
+    _fp8_dispatch = False  # set by install()
+
     def __init__(
         self,
         num_local_experts: int,
@@ -55,5 +57,6 @@ class HybridEPTokenDispatcher(FlexTokenDispatcher):
             num_experts=self.tp_size * config.num_moe_experts,
             top_k=self.tp_size * config.moe_router_topk,
             config=config,
+            fp8=self._fp8_dispatch,
         )
         self.cudagraph_attrs = ["_comm_manager.token_probs", "_comm_manager.routing_map"]

@@ -21,12 +21,18 @@ _NAME = "hybrid_ep"
 _MOE = "megatron.core.transformer.moe"
 
 
-def install() -> None:
+def install(*, fp8_dispatch: bool | None = None) -> None:
     """Lets `moe_token_dispatcher_type` be "hybrid_ep", in configs and on the command line.
 
-    Call it before the config is made; calling it again changes nothing. From then on `flex` with
-    backend `hybridep` runs on hybrid-ep too, and every other dispatcher behaves as before.
+    Call it before the config is made; it may be called again. From then on `flex` with backend
+    `hybridep` runs on hybrid-ep too, and every other dispatcher behaves as before.
+
+    Args:
+        fp8_dispatch: Whether layers built from now on send their tokens as FP8. At first they do
+            not, and None leaves it as it is.
     """
+    if not isinstance(fp8_dispatch, bool | None):
+        raise TypeError(f"fp8_dispatch must be True, False or None, not {fp8_dispatch!r}.")
     _transformer_engine.hide_if_unusable()
     # Everything is looked up before anything is changed, so a failure leaves Megatron as it was.
     config_type = _require("megatron.core.transformer", "TransformerConfig").TransformerConfig
@@ -36,8 +42,10 @@ def install() -> None:
     moe_layer = _require(f"{_MOE}.moe_layer", "MoEFlexTokenDispatcher")
     moe_utils = _require(f"{_MOE}.moe_utils", "get_align_size_for_quantization")
     _require(f"{_MOE}.token_dispatcher", "MoETokenDispatcher", "MoEFlexTokenDispatcher")
-    from ._dispatcher import FlexTokenDispatcher
+    from ._dispatcher import FlexTokenDispatcher, HybridEPTokenDispatcher
 
+    if fp8_dispatch is not None:
+        HybridEPTokenDispatcher._fp8_dispatch = fp8_dispatch
     if moe_layer.MoEFlexTokenDispatcher is FlexTokenDispatcher:
         return
     if arguments := _training_arguments():

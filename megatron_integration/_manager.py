@@ -20,7 +20,10 @@ class Manager:
     Megatron's schedules read and replace `token_probs`, `routing_map` and `dispatched_probs`.
     """
 
-    def __init__(self, group: dist.ProcessGroup, num_experts: int, top_k: int, config: Any) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, num_experts: int, top_k: int, config: Any, fp8: bool
+    ) -> None:
+        self._fp8 = fp8
         self._group = group
         self._num_experts = num_experts
         self._top_k = top_k
@@ -59,7 +62,7 @@ class Manager:
         self._plan = plan = buffer.plan(routing, pad_multiple=_pad_multiple(self._config))
         # On the CPU, where the experts read them without a second wait for the device.
         self.tokens_per_expert = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
-        rows, self.dispatched_probs = hybrid_ep.dispatch(hidden_states, plan, probs)
+        rows, self.dispatched_probs = hybrid_ep.dispatch(hidden_states, plan, probs, fp8=self._fp8)
         return rows
 
     def combine(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -20,6 +20,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--ranks", type=int, default=4, choices=(1, 2, 4, 8))
+    parser.add_argument("--fp8", action="store_true", help="also train a twin with FP8 dispatch")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     options = parser.parse_args()
     if options.steps < 1:

@@ -20,12 +20,13 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from hybrid_ep._bench.cluster import take_card
-from megatron_integration import HybridEPTokenDispatcher
+from megatron_integration import HybridEPTokenDispatcher, install
 
 BATCH = 4
 LAST_STEPS = 10
 # Rounding differs between the two, and sends a few tokens to other experts.
 TOLERANCE = 0.02
+FP8_TOLERANCE = 0.01
 
 
 class Trainer:
@@ -107,27 +108,36 @@ def main() -> int:
     ours, theirs = Trainer("hybrid_ep", device), Trainer("alltoall", device)
     for layer in ours.model.decoder.layers:
         assert isinstance(layer.mlp.token_dispatcher, HybridEPTokenDispatcher)
+    trainers = {"hybrid_ep": ours, "alltoall": theirs}
+    if options.fp8:
+        install(fp8_dispatch=True)
+        trainers["with FP8"] = Trainer("hybrid_ep", device)
 
     text = open_text(options.data)
     source = options.data or "Python's manual"
     say(f"{EXPERTS} experts, top-2, learning {len(text):,} bytes of {source}.")
-    say(f"{'step':>6}{'hybrid_ep':>12}{'alltoall':>12}")
+    say(f"{'step':>6}" + "".join(f"{name:>12}" for name in trainers))
     generator = torch.Generator().manual_seed(dist.get_rank())
     for step in range(1, options.steps + 1):
         starts = torch.randint(len(text) - SEQUENCE, (BATCH,), generator=generator).tolist()
         batch = torch.tensor([list(text[at : at + SEQUENCE + 1]) for at in starts], device=device)
-        ours.step(batch)
-        theirs.step(batch)
+        for trainer in trainers.values():
+            trainer.step(batch)
         if step in (1, options.steps) or step % 10 == 0:
-            say(f"{step:6}{ours.losses[-1]:12.4f}{theirs.losses[-1]:12.4f}")
+            say(f"{step:6}" + "".join(f"{each.losses[-1]:12.4f}" for each in trainers.values()))
 
-    ends = [statistics.mean(trainer.losses[-LAST_STEPS:]) for trainer in (ours, theirs)]
+    ends = [statistics.mean(trainer.losses[-LAST_STEPS:]) for trainer in trainers.values()]
     gap = max(abs(a - b) / max(b, 1.0) for a, b in zip(ours.losses, theirs.losses, strict=True))
     follows = gap <= TOLERANCE and abs(ends[0] - ends[1]) <= TOLERANCE * max(ends[1], 1.0)
     last = min(LAST_STEPS, options.steps)
     say(f"Mean loss of the last {last} steps: hybrid_ep {ends[0]:.4f}, alltoall {ends[1]:.4f}.")
     verdict = "follows" if follows else "DOES NOT follow"
     say(f"hybrid_ep {verdict} alltoall: the largest gap at any step is {gap:.2%}.")
+    if options.fp8:
+        gap = abs(ends[2] - ends[0]) / ends[0]
+        follows &= gap <= FP8_TOLERANCE
+        verdict = "within" if gap <= FP8_TOLERANCE else "NOT within"
+        say(f"With FP8 dispatch it is {ends[2]:.4f}: {gap:.2%} off, {verdict} {FP8_TOLERANCE:.0%}.")
     dist.barrier()
     dist.destroy_process_group()
     return 0 if follows else 1

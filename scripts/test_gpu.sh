@@ -23,7 +23,7 @@ sanitize() {
 }
 
 demo() {
-  "$python" scripts/demo.py
+  "$python" scripts/demo.py --fp8
 }
 
 bench() {

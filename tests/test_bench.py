@@ -31,7 +31,12 @@ def test_a_share_is_labelled_as_one(capsys):
     assert main([*SMALL, "--device=cpu", "--share-of=4", "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)["workloads"]
     assert "one rank's share of EP4, peers' windows in local memory" in result["title"]
-    assert list(result["microseconds"]["hybrid-ep"])[2:] == ["pull", "push", "sum of slots"]
+    assert list(result["microseconds"]["hybrid-ep"])[2:] == [
+        "stage, zero-copy",
+        "pull",
+        "push",
+        "sum of slots",
+    ]
 
 
 @pytest.mark.ranks(backends=["cpu", "cuda-bulk"])
@@ -43,6 +48,7 @@ def test_under_torchrun(backend):
     assert results["ranks_share_a_card"] == (device == "cuda" and torch.cuda.device_count() < 2)
     for name in ("hybrid-ep", "all-to-all"):
         assert list(results["workloads"][0]["microseconds"][name]) == STEPS
+    assert len(results["workloads"][0]["forms"]) == (4 if device == "cuda" else 3)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +64,16 @@ def test_wrong_results_are_never_timed(monkeypatch, capsys, call, spoil, message
     assert main([*SMALL, "--device=cpu"]) == 1
     captured = capsys.readouterr()
     assert message in captured.err and not captured.out
+
+
+def test_wrong_fp8_rows_are_never_timed(monkeypatch, capsys):
+    def spoiled(*arguments):
+        rows, scales, probs = hybrid_ep.dispatch_quantized(*arguments)
+        return rows, 2 * scales, probs
+
+    monkeypatch.setattr("hybrid_ep._bench.forms.dispatch_quantized", spoiled)
+    assert main([*SMALL, "--device=cpu"]) == 1
+    assert "FP8 rows are wrong" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,14 @@
 """A compiled layer gives what the eager one does."""
 
+from functools import partial
+
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import hybrid_ep
 
@@ -49,7 +55,7 @@ def assert_agree(compiled, layer, *arguments):
     torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER, slow=["2x1"])
 def test_exact_plans(me):
     layer = make_layer(prepare(me), pad_multiple=4)
     compiled = torch.compile(layer, backend="aot_eager")
@@ -112,6 +118,14 @@ def test_a_call_whose_result_is_unused_is_still_made(me):
     assert_agree(*[make_layer(buffer)] * 2, *inputs(me))
 
 
+def save_ours(context, operator, *arguments, **keywords):
+    ours = operator.namespace == "hybrid_ep"
+    return CheckpointPolicy.MUST_SAVE if ours else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+SAVING_OURS = partial(create_selective_checkpoint_contexts, save_ours)
+
+
 @pytest.mark.ranks(2, backends=["cpu"])
 def test_checkpointing(me):
     layer = make_layer(prepare(me), **STATIC)
@@ -121,7 +135,7 @@ def test_checkpointing(me):
         return checkpoint(compiled, *arguments, use_reentrant=False)
 
     def inside(*arguments):
-        return checkpoint(layer, *arguments, use_reentrant=False)
+        return checkpoint(layer, *arguments, use_reentrant=False, context_fn=SAVING_OURS)
 
     assert_agree(outside, layer, *inputs(me))
     assert_agree(torch.compile(inside, backend="aot_eager", fullgraph=True), layer, *inputs(me))

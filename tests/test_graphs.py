@@ -142,7 +142,7 @@ def test_host_waits_in_a_profile(me, options, waits):
     late = {name: ends[name] - sleep for name, sleep in zip(calls[:4], sleeps, strict=True)}
     assert [name for name, microseconds in late.items() if microseconds > -50_000] == waits, late
     during = [event["name"] for event in events["cuda_runtime"] if event["ts"] < ends["backward"]]
-    assert "cudaLaunchKernel" in during
+    assert "cudaLaunchKernelExC" in during
     assert not [name for name in during if "Synchronize" in name]
     if me.rank == 0:
         print("microseconds from the end of the kernel before each call to its return:", late)

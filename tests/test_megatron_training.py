@@ -54,12 +54,12 @@ def test_pretrain_follows_alltoall(backend):
 def test_the_demo_learns_a_file(tmp_path):
     data = tmp_path / "my text.txt"
     data.write_text("Größe ändert nichts an der Sache. " * 20, encoding="utf-16")
-    output = run_python(
-        "scripts/demo.py", "--cpu", "--ranks=2", "--steps=10", "--data", data
-    ).stdout
-    (_, first, _), (_, last, _) = re.findall(r"^ +(\d+) +(\S+) +(\S+)$", output, re.MULTILINE)
-    assert float(last) < 0.7 * float(first)
+    options = ["--cpu", "--ranks=2", "--steps=10", "--fp8", "--data", data]
+    output = run_python("scripts/demo.py", *options).stdout
+    first, last = re.findall(r"^ +\d+ +(\S+) +\S+ +(\S+)$", output, re.MULTILINE)
+    assert float(last[0]) < 0.7 * float(first[0])
     assert "hybrid_ep follows alltoall" in output
+    assert last[0] != last[1] and "off, within 1%" in output
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "not a file"), (b"hi", "has 2 bytes")])
@@ -68,6 +68,15 @@ def test_the_demo_refuses_useless_data(tmp_path, content, message):
         (tmp_path / "data").write_bytes(content)
     result = run_python("scripts/demo.py", "--data", tmp_path / "data", check=False)
     assert result.returncode == 2 and message in result.stderr
+
+
+def test_the_launchers_fp8_flag_outlasts_a_scripts_own_install(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import megatron_integration as m; m.install(); print(m.HybridEPTokenDispatcher._fp8_dispatch)"
+    )
+    output = run_python("-m", "megatron_integration", "--fp8-dispatch", script).stdout
+    assert output.split()[-1] == "True"
 
 
 def test_the_launcher_names_a_missing_script():

@@ -94,14 +94,6 @@ struct Chunking {
         chunk_bytes(chunks ? round_up(ceil_div(row_bytes, chunks), multiple) : 0),
         row_bytes(row_bytes) {}
 
-  // With shorter chunks if there would not be `workers` units otherwise.
-  static Chunking spread(const Table& table, int row_bytes, int max_chunk_bytes, int workers) {
-    constexpr int kMinChunkBytes = 2048;
-    const int wanted = ceil_div(workers, std::clamp(table.count, 1, workers));
-    const int bytes = round_up(ceil_div(row_bytes, wanted), 128);
-    return {row_bytes, std::clamp(bytes, kMinChunkBytes, max_chunk_bytes), 128};
-  }
-
   int64_t most_units(const Table& table) const { return int64_t{table.count} * chunks; }
   __device__ uint32_t units(const Table& table) const {
     return static_cast<uint32_t>(table.count) * chunks;

@@ -59,7 +59,19 @@ __device__ inline void count_routes(const PublishParams& p, int* counts, int* ta
   __syncthreads();
 }
 
-// Sets `next` to what earlier blocks counted, and `first_record` to each destination's start.
+// By the whole block: where each destination's records start.
+__device__ inline void find_first_records(const PlanContext& c, const int* routes_to,
+                                          int* first_record) {
+  if (threadIdx.x <= c.ranks) {
+    int before = 0;
+#pragma unroll 1
+    for (int rank = 0; rank < threadIdx.x; ++rank) before += routes_to[rank];
+    first_record[threadIdx.x] = before;
+  }
+  __syncthreads();
+}
+
+// Sets `next` to what earlier blocks counted, and finds the first records.
 __device__ inline void start_counters(const PlanContext& c, const int* block_counts, int* next,
                                       int* first_record) {
   __shared__ int routes_to[kMaxNodeSize];
@@ -91,13 +103,7 @@ __device__ inline void start_counters(const PlanContext& c, const int* block_cou
     }
   }
   __syncthreads();
-  if (threadIdx.x <= c.ranks) {
-    int before = 0;
-#pragma unroll 1
-    for (int rank = 0; rank < threadIdx.x; ++rank) before += routes_to[rank];
-    first_record[threadIdx.x] = before;
-  }
-  __syncthreads();
+  find_first_records(c, routes_to, first_record);
 }
 
 // By the last block, whose counters have reached the totals.
@@ -152,16 +158,13 @@ struct Tally {
 };
 
 // A thread for each route: numbers it within its expert and its destination, and writes its record.
-// `block_counts` has every block's result of `count_routes`, and `next` is in shared memory.
-__device__ inline void sort_routes(const PublishParams& p, const int* block_counts, int* next,
+// `next` has the block's first numbers, in shared memory.
+__device__ inline void sort_routes(const PublishParams& p, int* next, const int* first_record,
                                    const int* targets) {
-  __shared__ int first_record[kMaxNodeSize + 1];
   __shared__ Tally expert_tallies[kPlanThreads], route_tallies[kMaxNodeSize],
       visit_tallies[kMaxNodeSize];
   const PlanContext& c = p.context;
   const Columns columns(c);
-  start_counters(c, block_counts, next, first_record);
-
   Record* const records = c.at<Record>(c.rank, c.region.records);
   const BlockShare share(p.routing.tokens);
   const int width = p.routing.width;

@@ -57,6 +57,20 @@ __device__ void wait_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 }
 
+// In a kernel that starts early: returns once the one before has finished, and its writes are seen.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Promises nothing about this kernel's writes. Never in a kernel that may wait for a peer.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 #if HYBRID_EP_HAS_BULK_COPY
 
 // For a whole warp. The shuffle hides where the address came from; otherwise the compiler derives
@@ -78,13 +92,6 @@ __device__ inline void store_shared(uint32_t address, uint4 value) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w)
                : "memory");
-}
-
-__device__ inline void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-__device__ inline void let_next_kernel_start() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // Eight bytes of shared memory that count arriving threads and the bytes of bulk loads.

@@ -39,27 +39,26 @@ struct Launcher {
   int sms;           // no grid has more blocks
   int shared_bytes;  // the most shared memory that one block may have
   bool bulk;         // use bulk copies where the rows allow it
-  int knobs[4] = {132, 528, 0, 0};
+  bool early;        // a kernel may be started while the one before it is running
 
   // Kernels walk their work with the grid's stride, so `blocks` is only how many could be busy.
+  // One that `starts_early` must call wait_for_previous_kernel() before it touches global memory.
   template <typename Params>
   void launch(Kernel<Params> kernel, Params params, int64_t blocks, int threads,
-              int dynamic_shared_bytes = 0, bool early = false) const {
+              int dynamic_shared_bytes = 0, bool starts_early = false) const {
     void* arguments[] = {&params};
-    const auto grid = static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, sms));
-    if (early) {
-      cudaLaunchAttribute attribute{};
-      attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attribute.val.programmaticStreamSerializationAllowed = 1;
-      const cudaLaunchConfig_t config{
-          dim3(grid), dim3(threads), static_cast<size_t>(dynamic_shared_bytes),
-          stream,     &attribute,    1};
-      return check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
-                   "cudaLaunchKernelExC");
-    }
-    check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid), dim3(threads),
-                           arguments, dynamic_shared_bytes, stream),
-          "cudaLaunchKernel");
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        dim3(static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, sms))),
+        dim3(threads),
+        static_cast<size_t>(dynamic_shared_bytes),
+        stream,
+        &attribute,
+        starts_early ? 1u : 0u};
+    check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
+          "cudaLaunchKernelExC");
   }
 
   // Loads a kernel now. Left to its first launch, loading can wait for a barrier that is itself

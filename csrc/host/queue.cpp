@@ -1,6 +1,7 @@
 #include "host/queue.h"
 
 #include <chrono>
+#include <utility>
 
 #include "kernels/barrier.h"
 #include "kernels/movers.h"
@@ -8,7 +9,7 @@
 
 namespace hybrid_ep {
 
-Queue::Queue(int ordinal, int sms) : context_(ordinal) {
+Queue::Queue(int ordinal, int sms, bool early) : context_(ordinal) {
   const Context::Scope scope(context_);
   launcher.sms = sms;
   launcher.shared_bytes = context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
@@ -21,6 +22,8 @@ Queue::Queue(int ordinal, int sms) : context_(ordinal) {
   load_sum_plain(launcher);
   load_sum_bulk(launcher);
   launcher.bulk = has_bulk = load_scatter_bulk(launcher);
+  // It came with bulk copies. Before CUDA 12.3, a graph cannot hold such a launch.
+  launcher.early = early && has_bulk && CUDART_VERSION >= 12030;
   for (Last* last : {&eager_, &captured_}) {
     check(cudaEventCreateWithFlags(&last->event, cudaEventDisableTiming), "cudaEventCreate");
   }
@@ -48,6 +51,7 @@ bool Queue::begin(uint64_t handle) {
     launcher.stream = last.stream = stream;
     last.capture = capture;
     current_ = &last;
+    recorded = false;
     was_captured |= capturing;
     return capturing;
   } catch (...) {
@@ -56,9 +60,14 @@ bool Queue::begin(uint64_t handle) {
   }
 }
 
+cudaError_t Queue::record() {
+  return std::exchange(recorded, true) ? cudaSuccess
+                                       : cudaEventRecord(current_->event, launcher.stream);
+}
+
 void Queue::end() {
-  // Recorded now, not when the stream changes: by then it would also cover the caller's own work.
-  const cudaError_t status = cudaEventRecord(current_->event, launcher.stream);
+  // Now, not when the stream changes: by then the event would also cover the caller's own work.
+  const cudaError_t status = record();
   scope_.reset();
   check(status, "cudaEventRecord");
 }
@@ -71,7 +80,9 @@ bool Queue::idle() const {
   return true;
 }
 
-bool Queue::await(const uint64_t* word, uint64_t value, const int64_t* stop) const {
+bool Queue::await(const uint64_t* word, uint64_t value, const int64_t* stop) {
+  // Costs nothing here. After the wait, the device would be idle meanwhile.
+  check(record(), "cudaEventRecord");
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
   do {
     // The acquires pair with the kernels' releases: what they wrote before is visible after.

@@ -9,8 +9,8 @@ namespace hybrid_ep {
 
 class Queue {
  public:
-  // Loads every kernel.
-  Queue(int ordinal, int sms);
+  // Loads every kernel. The last two are the launcher's.
+  Queue(int ordinal, int sms, bool early);
   ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -25,13 +25,16 @@ class Queue {
 
   // Waits, for a moment at most, until `*word == value` or `*stop != 0`; returns whether either
   // happened. Throws if the stream has faulted. Both words are in pinned memory.
-  bool await(const uint64_t* word, uint64_t value, const int64_t* stop) const;
+  bool await(const uint64_t* word, uint64_t value, const int64_t* stop);
 
   Launcher launcher{};
   bool has_bulk = false;
   bool was_captured = false;
+  bool recorded = false;  // the operation's event covers every launch so far
 
  private:
+  cudaError_t record();
+
   // An event recorded during a capture means nothing outside that capture, so there are two.
   struct Last {
     cudaEvent_t event = nullptr;

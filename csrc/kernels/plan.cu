@@ -27,6 +27,7 @@ __device__ Handover handover_in_window(const PlanContext& c) {
 __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const PublishParams p) {
   extern __shared__ int counts[];
   const PlanContext& c = p.context;
+  let_next_kernel_start();
   if (has_failed(c)) return;
   count_routes(p, counts, c.at<int>(c.rank, c.region.targets));
   const int size = Columns(c).size;
@@ -37,13 +38,17 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
 __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
   extern __shared__ int next[];
   const PlanContext& c = p.context;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   if (has_failed(c)) return;
-  sort_routes(p, c.at<int>(c.rank, c.region.block_counts), next,
-              c.at<int>(c.rank, c.region.targets));
+  __shared__ int first_record[kMaxNodeSize + 1];
+  start_counters(c, c.at<int>(c.rank, c.region.block_counts), next, first_record);
+  sort_routes(p, next, first_record, c.at<int>(c.rank, c.region.targets));
 }
 
 __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountParams p) {
   extern __shared__ int counts[];
+  wait_for_previous_kernel();
   // The host of an exact plan is watching the failure record too.
   if (has_failed(p.context)) return count_nothing(p);
   count_rows(p, counts, handover_in_window(p.context));
@@ -59,10 +64,15 @@ __global__ void __launch_bounds__(kRounds ? kPlanThreads / 2 : kPlanThreads)
 // Both of the source's steps in one block, with what passes between them in shared memory.
 __device__ void publish_small(const PublishParams& p) {
   extern __shared__ int counts[];
-  int* const next = counts + Columns(p.context).size;
-  int* const targets = next + Columns(p.context).size;
+  __shared__ int first_record[kMaxNodeSize + 1];
+  const Columns columns(p.context);
+  int* const targets = counts + columns.size;
   count_routes(p, counts, targets);
-  sort_routes(p, counts, next, targets);
+  find_first_records(p.context, counts + columns.routes, first_record);
+  // With no earlier block, every counter starts at zero.
+  for (int i = threadIdx.x; i < columns.widest; i += blockDim.x) counts[i] = 0;
+  __syncthreads();
+  sort_routes(p, counts, first_record, targets);
 }
 
 // Likewise the destination's.
@@ -78,6 +88,7 @@ __device__ void complete_small(const CountParams& count, const FillParams& fill)
   fill_tables<false>(fill, handover);
 }
 
+// Enough for either.
 __host__ __device__ int small_shared_bytes(const PlanContext& c) {
   const int rest = max(kSmallRoutes * int{sizeof(int)}, c.local_experts() * int{sizeof(Gap)});
   return round_up<int>(2 * Columns(c).size * sizeof(int) + rest, 16);
@@ -95,9 +106,7 @@ __global__ void __launch_bounds__(kPlanThreads) complete_small_kernel(const Comp
 // A rank that is alone has nobody to publish to, so shared memory stands in for its window too.
 __global__ void __launch_bounds__(kPlanThreads) plan_small_kernel(CompleteParams p) {
   extern __shared__ __align__(16) char shared[];
-#if HYBRID_EP_HAS_BULK_COPY
   let_next_kernel_start();
-#endif
   PlanContext context = p.publish.context;
   context.windows = shared + small_shared_bytes(context) - context.region.summary;
   context.rank = context.node = context.rounds = 0;
@@ -124,12 +133,12 @@ void publish_routes(const PublishParams& params, const Launcher& launcher) {
   const int blocks = std::min(kMaxSortBlocks, ceil_div(routes, kPlanThreads));
   const int shared_bytes = Columns(params.context).size * sizeof(int);
   launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
-  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
+  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes, launcher.early);
 }
 
 void count_rows(const CountParams& params, const Launcher& launcher) {
-  launcher.launch(count_rows_kernel, params, 1, kCountThreads,
-                  params.context.experts * sizeof(int));
+  launcher.launch(count_rows_kernel, params, 1, kCountThreads, params.context.experts * sizeof(int),
+                  launcher.early);
 }
 
 void fill_tables(const FillParams& params, const Launcher& launcher) {
@@ -143,16 +152,14 @@ void complete_plan(const CompleteParams& params, const Launcher& launcher) {
   // What a rank receives, if the routing is even.
   const int routes = c.alone() ? params.publish.routing.tokens * params.publish.routing.width
                                : params.fill.space_for_visits / c.ranks * c.top_k;
-  if (c.rounds || !is_small(c, routes) || params.count.room.rows > kSmallRows ||
-      launcher.knobs[3] == 2) {
+  if (c.rounds || !is_small(c, routes) || params.count.room.rows > kSmallRows) {
     if (c.alone()) publish_routes(params.publish, launcher);
     count_rows(params.count, launcher);
     fill_tables(params.fill, launcher);
-  } else if (c.alone() && launcher.knobs[3] == 0) {
+  } else if (c.alone()) {
     const int published = c.region.records - c.region.summary + routes * sizeof(Record);
     launcher.launch(plan_small_kernel, params, 1, kPlanThreads, small_shared_bytes(c) + published);
   } else {
-    if (c.alone()) publish_routes(params.publish, launcher);
     launcher.launch(complete_small_kernel, params, 1, kPlanThreads, small_shared_bytes(c));
   }
 }

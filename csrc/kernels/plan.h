@@ -105,7 +105,7 @@ struct Sizes {
 };
 
 // For the host, in pinned memory, followed by an int64 for each local expert: its padded count.
-// Mirrored by `_Report` in hybrid_ep/_cuda/planner.py.
+// Read by `demand` in hybrid_ep/_cuda/planner.py.
 struct Report {
   uint64_t ticket;  // written last
   int64_t tokens_wanted;

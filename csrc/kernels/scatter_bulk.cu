@@ -28,12 +28,13 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
   const SharedBarrier loaded{shared_address(&barriers[warp_id()])};
 
   if (lane_id() == 0) loaded.init(params.teams);
-  // Orders the barrier's set-up, and the ordinary writes of earlier kernels, before bulk copies.
+  // Orders the barrier's set-up before bulk copies.
   fence_shared_proxy();
   __syncwarp();
 
   wait_for_previous_kernel();
   let_next_kernel_start();
+  // Likewise the ordinary writes of earlier kernels.
   fence_global_proxy();
   const Table table = resolve(p.table);
   const uint32_t units = chunking.units(table), stride = grid_warps() * params.teams;
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
 }  // namespace
 
 void scatter_rows_bulk(const ScatterParams& p, const Launcher& launcher) {
-  const auto chunking = Chunking::spread(p.table, p.row_bytes, kMaxChunkBytes, launcher.knobs[0]);
+  const Chunking chunking(p.row_bytes, kMaxChunkBytes, 128);
   // Fill the SM's shared memory with loads in flight, whatever the row's width. Local memory would
   // do with less; a peer's latency does not.
   const int budget = launcher.shared_bytes - kStaticSharedBytes;
@@ -81,7 +82,7 @@ void scatter_rows_bulk(const ScatterParams& p, const Launcher& launcher) {
   const int warps = std::min(kMaxWarps, budget / (teams * chunking.chunk_bytes));
   launcher.launch(scatter_bulk_kernel, Params{p, chunking, teams},
                   chunking.most_units(p.table) + p.padding.count, warps * 32,
-                  warps * teams * chunking.chunk_bytes, launcher.knobs[2] & 1);
+                  warps * teams * chunking.chunk_bytes, launcher.early);
 }
 
 bool load_scatter_bulk(const Launcher& launcher) {

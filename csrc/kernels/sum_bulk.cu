@@ -175,10 +175,10 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
     all.full().init(1);
     all.empty().init(params.adders * 32);
   }
-  // Orders the barriers' set-up, and the ordinary writes of earlier kernels, before bulk copies.
+  // Orders the barriers' set-up before bulk copies.
   fence_shared_proxy();
   wait_for_previous_kernel();
-  let_next_kernel_start();
+  // Likewise the ordinary writes of earlier kernels.
   fence_global_proxy();
   const Table table = resolve(p.table);
   if (poison_if_failed(p.guard)) return;
@@ -222,8 +222,7 @@ Kernel<Params> kernel_for(Type type) {
 }  // namespace
 
 void sum_rows_bulk(const SumParams& p, const Launcher& launcher) {
-  const auto chunking = Chunking::spread(
-      p.table, p.row_bytes, kMaxAdders * kMaxWords * kWarpWordBytes, launcher.knobs[1]);
+  const Chunking chunking(p.row_bytes, kMaxAdders * kMaxWords * kWarpWordBytes, 128);
   const int adders = ceil_div(chunking.chunk_bytes, kMaxWords * kWarpWordBytes);
   const int needed = ceil_div(chunking.chunk_bytes, adders * kWarpWordBytes);
   const int words = needed == 7 ? 7 : round_up(needed, 2);
@@ -235,7 +234,7 @@ void sum_rows_bulk(const SumParams& p, const Launcher& launcher) {
   launcher.launch(kernel_for(p.type),
                   Params{p, chunking, pipelines, adders, words, stages, stage_bytes},
                   chunking.most_units(p.table), pipelines * (adders + 1) * 32,
-                  pipelines * stages * stage_bytes, launcher.knobs[2] & 2);
+                  pipelines * stages * stage_bytes, launcher.early);
 }
 
 void load_sum_bulk(const Launcher& launcher) {

@@ -34,7 +34,9 @@ class CudaBackend:
             # From torch's pool: freeing pinned memory ourselves would wait for the device.
             nbytes = ctypes.sizeof(Failure) + ctypes.sizeof(Misrouting)
             self._pinned = torch.zeros(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-            self.queue = queue = _C.Queue(self._device.index, _choose_sms(settings))
+            # With peers a mover follows a barrier, and must hold no SM while that waits.
+            early = settings.ranks == 1 and settings.num_sms is None
+            self.queue = queue = _C.Queue(self._device.index, _choose_sms(settings), early)
             self.failure = Failure.from_address(self._pinned.data_ptr())
             self.misrouting = Misrouting.from_address(
                 self._pinned.data_ptr() + ctypes.sizeof(Failure)

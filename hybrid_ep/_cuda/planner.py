@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,20 +19,7 @@ _INT_MAX = 2**31 - 1
 Routing = tuple[int, ...]  # as in csrc/kernels/plan.h
 
 
-class _Report(NamedTuple):
-    """Mirrors `Report` in csrc/kernels/plan.h."""
-
-    ticket: int
-    tokens_wanted: int
-    width_wanted: int
-    bad_rank: int
-    bad_id: int
-    rows: int
-    entries: int
-    visits: int
-
-
-_REPORT_WORDS = len(_Report._fields)
+_REPORT_WORDS = 8  # of `Report` in csrc/kernels/plan.h
 
 
 class CudaPlanner:
@@ -119,10 +105,10 @@ class CudaPlanner:
         while not self._queue.await_report(self._report, self._ticket, self._failure):
             pass
         words = self._report_words.tolist()
-        report = _Report._make(words[:_REPORT_WORDS])
-        tables.split_sizes, tables.num_rows = words[_REPORT_WORDS:], report.rows
-        tables.most_visits, tables.most_idle_rows = report.visits, report.rows - report.entries
-        return Demand(report.tokens_wanted, report.width_wanted, report.bad_rank, report.bad_id)
+        _, tokens, width, bad_rank, bad_id, rows, entries, visits = words[:_REPORT_WORDS]
+        tables.split_sizes, tables.num_rows = words[_REPORT_WORDS:], rows
+        tables.most_visits, tables.most_idle_rows = visits, rows - entries
+        return Demand(tokens, width, bad_rank, bad_id)
 
     def fill(self, tables: CudaTables) -> None:
         rows, visits = tables.num_rows, tables.most_visits
