@@ -72,9 +72,8 @@ def test_the_demo_refuses_useless_data(tmp_path, content, message):
 
 def test_the_launchers_fp8_flag_outlasts_a_scripts_own_install(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text(
-        "import megatron_integration as m; m.install(); print(m.HybridEPTokenDispatcher._fp8_dispatch)"
-    )
+    flag = "m.HybridEPTokenDispatcher._fp8_dispatch"
+    script.write_text(f"import megatron_integration as m; m.install(); print({flag})")
     output = run_python("-m", "megatron_integration", "--fp8-dispatch", script).stdout
     assert output.split()[-1] == "True"
 
