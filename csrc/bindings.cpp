@@ -2,6 +2,7 @@
 // arguments, and hybrid_ep/_arguments.py for the checks.
 #include <pybind11/pybind11.h>
 
+#include "host/interrupts.h"
 #include "host/memory.h"
 #include "host/queue.h"
 #include "kernels/barrier.h"
@@ -56,7 +57,7 @@ Weights weights(Tuple tuple) {
 
 Guard guard(Tuple tuple) {
   Fields next(tuple);
-  return {next, {next, next, next}, {next, next, next}};
+  return {next, {next, next, next}, {next, next, next}, {next, next, next}};
 }
 
 Probs probs(Tuple tuple) {
@@ -67,7 +68,8 @@ Probs probs(Tuple tuple) {
 
 BarrierParams barrier(Tuple tuple, uint64_t signature, uint64_t plan) {
   Fields next(tuple);
-  return {next, next, next, signature, reinterpret_cast<const uint64_t*>(plan), next, next, next};
+  return {next, next, next, signature, reinterpret_cast<const uint64_t*>(plan),
+          next, next, next, next};
 }
 
 Routing routing(Tuple tuple) {
@@ -88,8 +90,17 @@ PublishParams publish(const PlanContext& context, Tuple source, Tuple fields) {
 
 CountParams count(const PlanContext& context, Tuple fields) {
   Fields next(fields);
-  return {context, {next, next, next},       next, next, next,
-          next,    {next, next, next, next}, next, next, next,
+  return {context,
+          {next, next, next},
+          next,
+          next,
+          next,
+          next,
+          {next, next, next, next},
+          next,
+          next,
+          next,
+          next,
           next};
 }
 
@@ -147,8 +158,14 @@ void bind_barrier(py::class_<Queue>& queue) {
       launch(self, launcher, {barrier(setup, signature, plan), reinterpret_cast<RailNote*>(notes)});
     };
   };
-  queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("done", step(done));
-  queue.def("leave", step(leave)).def("rest", step(rest));
+  queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("lend", step(lend));
+  queue.def("done", [](Queue& self, Tuple setup, uint64_t signature, Tuple spans) {
+    Fields next(spans);
+    launch(self, done, {barrier(setup, signature, 0), {next, next, next}, {next, next, next}});
+  });
+  queue.def("leave", step(leave)).def("rest", [](Queue& self, Tuple setup, int64_t network_bytes) {
+    launch(self, rest, {barrier(setup, 0, 0), network_bytes});
+  });
   queue.def("sign", with_notes(sign)).def("compare", with_notes(compare));
 }
 
@@ -262,10 +279,12 @@ PYBIND11_MODULE(_C, module) {
   module.attr("WINDOW_STRIDE") = kWindowStride;
   module.attr("CONTROL_BYTES") = sizeof(Control);
   module.attr("FAILED_OFFSET") = offsetof(Control, failed);
+  module.attr("COUNTERS_BYTES") = sizeof(Counters);
   module.attr("FAILURE_BYTES") = sizeof(Failure);
   module.attr("BLOCK_VALUES") = kBlockValues;
   module.attr("REPORT_BYTES") = sizeof(Report);
 
+  module.def("count_interrupts", count_interrupts);
   bind_memory(module);
   py::class_<Queue> queue(module, "Queue");
   queue.def(py::init<int, int, bool>())

@@ -34,6 +34,13 @@ struct alignas(8) Origin {
   int index;  // the route in the source's window; for kLocal, the cell of `probs`
 };
 
+// One of the caller's results, to be marked after a failure.
+struct Span {
+  char* data;
+  int64_t bytes;
+  char poison;  // every byte of a NaN; zero for a type that has none
+};
+
 // A stretch of one of a plan's tables. It is on the device, as the host may never learn it.
 struct Range {
   int begin;

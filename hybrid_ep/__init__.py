@@ -4,6 +4,7 @@ from ._buffer import Buffer
 from ._errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, dispatch, dispatch_quantized
 from ._plan import Plan
+from ._stats import Report, Stats
 from ._version import __version__
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     "PeerTimeout",
     "Plan",
     "RankMismatch",
+    "Report",
     "RoutingError",
+    "Stats",
     "__version__",
     "combine",
     "dispatch",

@@ -14,7 +14,8 @@ from ._signature import Operation
 
 # Non-reentrant checkpointing recomputes when a saved tensor is first needed, and stops after the
 # last one. A rank whose experts got no rows may have saved nothing, and would then skip a dispatch
-# that its peers repeat. Saving this makes every rank repeat it, before its backward pass.
+# that its peers repeat. Saving this makes every rank repeat it, before its backward pass. A
+# dispatch with no gradient can save nothing, so then its combine does.
 with torch.inference_mode(False):
     _RECOMPUTE_MARK = torch.empty(0, device="cpu")
 
@@ -25,12 +26,14 @@ def dispatch(
     if _needs_gradient(x, probs):
         result: tuple[Tensor, Tensor | None] = _Dispatch.apply(x, probs, plan, operation)
         return result
+    plan._unmarked |= torch.is_grad_enabled()
     return plan._exchange.dispatch(operation, plan._unpacked(), x, probs)
 
 
 def dispatch_quantized(
     x: Tensor, plan: Plan, probs: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    plan._unmarked |= torch.is_grad_enabled()
     with torch.no_grad():
         return plan._exchange.dispatch_quantized(plan._unpacked(), x, probs, scales)
 
@@ -107,6 +110,8 @@ class _Combine(torch.autograd.Function):
         ctx.plan = plan
         if weights is not None:
             ctx.save_for_backward(weights, rows if ctx.needs_input_grad[1] else None)
+        elif plan._unmarked:
+            ctx.save_for_backward(_RECOMPUTE_MARK)
         return plan._exchange.combine(Operation.COMBINE, plan._unpacked(), rows, weights, None)[0]
 
     @staticmethod
@@ -114,7 +119,7 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         exchange, tables = ctx.plan._exchange, ctx.plan._unpacked()
         y_grad = _ordinary(y_grad)
-        if saved := ctx.saved_tensors:
+        if len(saved := ctx.saved_tensors) == 2:
             rows_grad, weights_grad = exchange.dispatch_weighted(tables, y_grad, *saved)
         else:
             rows_grad, weights_grad = exchange.dispatch(

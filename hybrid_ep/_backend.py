@@ -27,8 +27,13 @@ class Barrier(Protocol[T_contra]):
     def ready(self, signature: int, tables: T_contra | None) -> None:
         """Announces this rank's data, waits for every peer's, and compares the operations."""
 
-    def done(self) -> None:
-        """Announces that this rank has finished reading."""
+    def lend(self, signature: int) -> None:
+        """As `wait_done`, before the input tensor is filled. That happens even if this fails, and
+        then the peers are told."""
+
+    def done(self, signature: int = 0, cargo: Cargo | None = None) -> None:
+        """Announces that this rank has finished reading. If it has pulled a cargo from where the
+        input tensors lie, and one may have been filled meanwhile, it fails."""
 
     def leave(self, signature: int) -> None:
         """Announces that this rank has broken off an operation, and will make no more."""
@@ -40,8 +45,8 @@ class Barrier(Protocol[T_contra]):
     def compare(self, signature: int, tables: T_contra | None, notes: Tensor) -> None:
         """Fails unless the rail's notes have arrived, healthy and for the same operation."""
 
-    def rest(self) -> None:
-        """The watchdog stops watching."""
+    def rest(self, network_bytes: int) -> None:
+        """Ends an operation, which has sent so much. The watchdog stops watching."""
 
 
 class Planner(Protocol[T]):
@@ -161,8 +166,11 @@ class Backend(Protocol[T]):
     @property
     def rail_movers(self) -> RailMovers[T]: ...
 
-    def view_window(self) -> Tensor:
-        """This rank's window as it is now, in bytes. It outlasts the caller's inference mode."""
+    def view(self, address: int, nbytes: int) -> Tensor:
+        """Mapped memory as bytes. It outlasts the caller's inference mode."""
+
+    def must_stay_mapped(self) -> bool:
+        """Whether the network may hold on to the first allocation of this rank's window."""
 
     def begin(self, tables: T | None, host_waits: bool = False) -> None:
         """Starts an operation, after the one before. Raises if it is being captured in a graph,

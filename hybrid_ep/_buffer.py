@@ -17,10 +17,12 @@ from ._errors import HybridEPError, PeerTimeout
 from ._exchange import Exchange
 from ._input import can_lend
 from ._limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
-from ._nodes import find_nodes
+from ._nodes import Nodes, find_nodes
 from ._plan import Plan, make_plan
 from ._rendezvous import Rendezvous
 from ._settings import Settings, agree
+from ._stats import Report, Stats
+from ._upkeep import Upkeep
 from ._window import Windows
 
 
@@ -74,7 +76,8 @@ class Buffer:
             ),
             timeout=arguments.seconds("timeout", timeout),
         )
-        self._exchange = _connect(group, settings)
+        self._exchange, self._nodes = _connect(group, settings)
+        self._upkeep = Upkeep(self._exchange)
 
     def plan(
         self,
@@ -126,12 +129,32 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         """The device memory that this rank holds for the buffer now."""
-        lent = self._exchange.input
-        return self._exchange.backend.windows.nbytes + (lent.nbytes if lent else 0)
+        windows = self._exchange.backend.windows
+        return windows.nbytes + windows.annex.nbytes
 
     def check(self) -> None:
         """Waits for the buffer's work on the device, and raises any pending error."""
-        self._exchange.check()
+        self._upkeep.check()
+
+    def suspend(self) -> None:
+        """Gives the memory back until `resume`. Collective. Plans and captured graphs survive."""
+        self._upkeep.suspend()
+
+    def resume(self) -> None:
+        """Takes the memory again, at the same addresses. Collective."""
+        self._upkeep.resume()
+
+    def stats(self) -> Stats:
+        """This rank's time spent waiting and moving rows. Local; waits for the device."""
+        return self._upkeep.stats()
+
+    def reset_stats(self) -> None:
+        """Starts this rank's statistics again. Local; waits for the device."""
+        self._upkeep.reset_stats()
+
+    def report(self) -> Report:
+        """Every rank's statistics, and who keeps the others waiting. Collective."""
+        return self._upkeep.report()
 
     def close(self) -> None:
         """Frees the memory once this rank's queued work has run. Local, and may be repeated."""
@@ -147,7 +170,7 @@ class Buffer:
         raise TypeError("A Buffer cannot be copied or pickled: it is memory shared with its peers.")
 
 
-def _connect(group: dist.ProcessGroup | None, settings: Settings) -> Exchange:
+def _connect(group: dist.ProcessGroup | None, settings: Settings) -> tuple[Exchange, Nodes]:
     backend_type = find_backend(settings.device)
     rendezvous = Rendezvous(group, settings.timeout)
     try:
@@ -165,9 +188,9 @@ def _connect(group: dist.ProcessGroup | None, settings: Settings) -> Exchange:
             rendezvous.linger()
         raise
     rendezvous.linger()
-    if nodes.remark and settings.rank == 0:
-        warnings.warn(f"hybrid-ep will be slow. {nodes.remark}", RuntimeWarning, stacklevel=3)
-    return exchange
+    if nodes.is_slow and settings.rank == 0:
+        warnings.warn(f"hybrid-ep will be slow. {nodes.finding}", RuntimeWarning, stacklevel=3)
+    return exchange, nodes
 
 
 def find_backend(device: torch.device) -> Any:

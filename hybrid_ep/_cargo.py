@@ -17,6 +17,8 @@ class Cargo:
     rows: Tensor
     probs: Tensor | None = None
     row_probs: Tensor | None = None
+    is_call: bool = True  # for the statistics: not the rest of one
+    is_forward: bool = True
     in_place: bool = False  # `x` is the input tensor, so as it is, it needs no staging
 
     # `x` travels as e4m3. Without `row_scales` it is restored to its own type.
@@ -29,6 +31,10 @@ class Cargo:
     weights: Tensor | None = None
     saved_rows: Tensor | None = None
     dots: Tensor | None = None
+
+    @property
+    def row_scalars(self) -> Tensor | None:
+        return self.row_probs if self.weights is None else self.dots
 
     @property
     def has_scales(self) -> bool:
@@ -63,4 +69,7 @@ class Cargo:
             return [self]
         columns = widest // self.scales.itemsize
         parts = zip(self.scales.split(columns, 1), self.row_scales.split(columns, 1), strict=True)
-        return [replace(self, scales=None, row_scales=None), *(Cargo(*part) for part in parts)]
+        return [
+            replace(self, scales=None, row_scales=None),
+            *(Cargo(*part, is_call=False) for part in parts),
+        ]

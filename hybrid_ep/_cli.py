@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Sequence
 
 from ._bench import command as bench
+from ._doctor import command as doctor
 from ._errors import HybridEPError
-from ._version import __version__
+from ._version import __version__, describe_build
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    built = importlib.util.find_spec("hybrid_ep._C") is not None
-    backends = "CUDA and CPU back ends" if built else "CPU back end only: built without nvcc"
     parser = argparse.ArgumentParser(prog="hybrid-ep")
     parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {__version__} ({backends})"
+        "--version", action="version", version=f"%(prog)s {__version__} ({describe_build()})"
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    bench.add_arguments(commands.add_parser("bench", help=bench.HELP, description=bench.HELP))
+    for name, module in (("bench", bench), ("doctor", doctor)):
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        bench.run(arguments)
+        return int(arguments.run(arguments) or 0)
     except (ValueError, TypeError, OSError, HybridEPError) as error:
         print(f"hybrid-ep {arguments.command}: {error}", file=sys.stderr)
         return 1
-    return 0

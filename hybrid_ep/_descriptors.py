@@ -14,12 +14,14 @@ import secrets
 import selectors
 import socket
 import struct
+import threading
 import time
 from collections.abc import Iterator
 from typing import TypedDict
 
 _MESSAGE = struct.Struct("32si")  # the receiver's secret, the sender's rank
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
+_MOST_SILENT = 64  # connections that are kept open at once
 
 
 class Address(TypedDict):
@@ -30,7 +32,10 @@ class Address(TypedDict):
 
 
 class Inbox:
-    """Receives one descriptor from each peer. Closing it closes them."""
+    """Receives one descriptor from each peer. Closing it closes them.
+
+    A thread takes connections from the start, or strangers could fill the socket's queue.
+    """
 
     def __init__(self) -> None:
         self.address = Address(
@@ -44,43 +49,79 @@ class Inbox:
         self._listener.bind("\0" + self.address["name"])
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
+        self._arrived = threading.Condition()
+        self._stop, self._stopped = socket.socketpair()
+        self._thread = threading.Thread(target=self._serve, name="hybrid_ep inbox", daemon=True)
+        self._thread.start()
 
     def collect(self, ranks: set[int], timeout: float) -> dict[int, int]:
         """The descriptors that came from `ranks` in time, by rank."""
-        deadline = time.monotonic() + timeout
-        with selectors.DefaultSelector() as selector, contextlib.ExitStack() as connections:
-            selector.register(self._listener, selectors.EVENT_READ)
-            while ranks - self._descriptors.keys() and (left := deadline - time.monotonic()) > 0:
-                for key, _ in selector.select(min(left, 1.0)):
-                    if key.data is None:
-                        connection = connections.enter_context(self._listener.accept()[0])
-                        selector.register(connection, selectors.EVENT_READ, connection)
-                    else:
-                        selector.unregister(key.data)
-                        with key.data, contextlib.suppress(ConnectionError):
-                            self._take(key.data, ranks)
-        return self._descriptors
+        with self._arrived:
+            self._arrived.wait_for(lambda: ranks <= self._descriptors.keys(), min(timeout, 1e9))
+            return {rank: self._descriptors[rank] for rank in ranks & self._descriptors.keys()}
 
     def close(self) -> None:
-        self._listener.close()
+        if self._thread.is_alive():
+            self._stop.send(b"!")
+            self._thread.join()
+        for end in (self._listener, self._stop, self._stopped):
+            end.close()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
-    def _take(self, connection: socket.socket, ranks: set[int]) -> None:
+    def _serve(self) -> None:
+        silent: list[socket.socket] = []
+        with selectors.DefaultSelector() as selector:
+
+            def finish(connection: socket.socket) -> None:
+                selector.unregister(connection)
+                silent.remove(connection)
+                with connection, contextlib.suppress(OSError):
+                    # From here a peer's message has either come, or fails and is sent again.
+                    connection.shutdown(socket.SHUT_RD)
+                    self._take(connection)
+
+            selector.register(self._listener, selectors.EVENT_READ)
+            selector.register(self._stopped, selectors.EVENT_READ)
+            while self._stopped not in (ready := [key.fileobj for key, _ in selector.select()]):
+                for connection in [each for each in silent if each in ready]:
+                    finish(connection)
+                with contextlib.suppress(OSError):
+                    silent.append(self._listener.accept()[0])
+                    selector.register(silent[-1], selectors.EVENT_READ)
+                if len(silent) > _MOST_SILENT:
+                    finish(silent[0])
+            for connection in silent:
+                connection.close()
+
+    def _take(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
         message, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE.size, 1)
         if len(message) == _MESSAGE.size and descriptors:
             secret, rank = _MESSAGE.unpack(message)
             genuine = hmac.compare_digest(secret, self.address["secret"].encode())
-            if genuine and rank in ranks and rank not in self._descriptors:
-                self._descriptors[rank] = descriptors.pop()
+            with self._arrived:
+                if genuine and rank not in self._descriptors:
+                    self._descriptors[rank] = descriptors.pop()
+                    self._arrived.notify_all()
         for descriptor in descriptors:
             os.close(descriptor)
 
 
 def give(descriptor: int, rank: int, address: Address, timeout: float) -> None:
     """Leaves a descriptor in a peer's inbox. Raises OSError if the peer is not on this host."""
-    with _connect(address, timeout) as connection:
-        socket.send_fds(connection, [_MESSAGE.pack(address["secret"].encode(), rank)], [descriptor])
+    message = _MESSAGE.pack(address["secret"].encode(), rank)
+    deadline = time.monotonic() + min(timeout, 60.0)
+    while True:
+        try:
+            with _connect(address, timeout) as connection:
+                socket.send_fds(connection, [message], [descriptor])
+                return
+        except (BlockingIOError, BrokenPipeError, ConnectionResetError):
+            # Strangers are crowding the inbox.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1e-3)
 
 
 @contextlib.contextmanager

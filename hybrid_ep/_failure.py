@@ -41,7 +41,11 @@ class Failure(ctypes.Structure):
         ("abandon", ctypes.c_uint64),
         ("operations", ctypes.c_uint64),
         ("pulse", ctypes.c_uint64),
+        ("interrupts", ctypes.c_uint64),
     )
+
+    def count_interrupts(self) -> int:
+        return ctypes.c_uint64.from_address(self.interrupts).value if self.interrupts else 0
 
     def error(self, settings: Settings) -> HybridEPError:
         """For a group of one node. Among several, a node's view is too narrow to lay blame."""

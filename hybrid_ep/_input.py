@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._backend import Backend
 from ._cargo import Cargo
+from ._layout import Layout
 from ._settings import Settings
 
 
 class Input:
     """A rank that is alone stages nothing, and between nodes tokens are packed by destination. So
-    there the memory is an ordinary tensor, but the rules are the same.
+    there the memory is not the window's, but the rules are the same.
 
     Every loan shares one version counter with the whole. It moves whenever the contents may change,
     which is how autograd comes to refuse a saved input tensor.
     """
 
-    def __init__(self, settings: Settings, staging: Tensor | None) -> None:
-        """`staging` is bytes of the window."""
-        shape = (settings.max_tokens, settings.hidden_size)
+    def __init__(self, settings: Settings, backend: Backend[Any], layout: Layout) -> None:
         nbytes = settings.max_tokens * settings.row_bytes
-        self.is_shared = staging is not None
-        self.nbytes = 0 if self.is_shared else nbytes  # outside the window
+        self.is_shared = settings.ranks > 1 and settings.nodes == 1
+        if self.is_shared:
+            address = backend.windows.address(settings.position, layout.staged_offset)
+        else:
+            address = backend.windows.annex.open(nbytes)
         with torch.inference_mode(False):
-            if staging is None:
-                staging = torch.empty(nbytes, dtype=torch.uint8, device=settings.device)
-            self._whole = staging[:nbytes].view(settings.dtype).view(shape)
-        self._addresses = range(staging.data_ptr(), staging.data_ptr() + nbytes)
+            memory = backend.view(address, max(nbytes, 8))[:nbytes]
+            self._whole = memory.view(settings.dtype).view(
+                settings.max_tokens, settings.hidden_size
+            )
+        self.storage = memory.untyped_storage()
+        self._addresses = range(address, address + nbytes)
         self._lent = False
 
     def lend(self, tokens: int) -> Tensor:
@@ -64,8 +70,8 @@ class Input:
             return tensor
         if not self._lent:
             raise ValueError(
-                "An input tensor lasts until the buffer's next dispatch or backward pass of a "
-                "combine, and there has been one. Call input_tensor() before each fill."
+                "An input tensor lasts until the buffer's next dispatch, backward pass of a "
+                "combine, or suspension. Call input_tensor() before each fill."
             )
         return tensor.clone() if self.is_shared else tensor
 

@@ -9,7 +9,7 @@ import threading
 import weakref
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from ._backend import Backend
 from ._network import Rail
@@ -34,12 +34,9 @@ class Lifetime:
         weakref.finalize(owner, self._dropped).atexit = False
         atexit.register(self._exiting)
 
-    def lend_window(self) -> Tensor:
-        """Once. The windows then stay mapped for as long as any view of this is alive."""
-        assert self._backend is not None
-        window = self._backend.view_window()
-        self._loan = weakref.ref(window.untyped_storage())
-        return window
+    def lend(self, storage: UntypedStorage) -> None:
+        """The windows stay mapped for as long as this view of them is alive."""
+        self._loan = weakref.ref(storage)
 
     def end(self) -> None:
         """If its wait is interrupted, nothing has been freed, and it may be called again."""

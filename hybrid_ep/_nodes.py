@@ -21,7 +21,8 @@ class Nodes(NamedTuple):
 
     size: int
     fabric: bool  # whether their ranks share memory by fabric handles, not descriptors
-    remark: str | None  # what was found, if it will be slow
+    is_slow: bool
+    finding: str  # what was found, and why
 
 
 class _Trial(NamedTuple):
@@ -45,11 +46,11 @@ def find_nodes(memory: Memory, rendezvous: Rendezvous, ranks_per_node: int | Non
     if ranks // size > MAX_NODES:
         raise ValueError(
             f"The group is {ranks // size} nodes of {size}, past the limit of {MAX_NODES} nodes. "
-            f"{_describe(trial, size)}"
+            f"{_describe(trial, size, slow=True)}"
         )
     wanted = min(ranks, ranks_per_node or 2)
     slow = size < wanted or any(len(reach) > size for reach in trial.reach)
-    return Nodes(size, fabric, _describe(trial, size) if slow else None)
+    return Nodes(size, fabric, slow, _describe(trial, size, slow))
 
 
 def largest_node(reach: Sequence[Collection[int]]) -> int:
@@ -101,14 +102,16 @@ def _try(memory: Memory, rendezvous: Rendezvous, candidates: range, *, fabric: b
     return _Trial(reach, next((obstacle for _, _, obstacle in group if obstacle), None))
 
 
-def _describe(trial: _Trial, size: int) -> str:
+def _describe(trial: _Trial, size: int, slow: bool) -> str:
     ranks = len(trial.reach)
     sets = list(dict.fromkeys(name_ranks(reach) for reach in trial.reach if len(reach) > 1))
     found = "No two ranks share memory."
     if sets:
         found = f"Memory is shared among {'; among '.join(sets[:4])}{'; ...' * (len(sets) > 4)}."
-    return (
-        f"{found} Nodes must be runs of adjacent ranks, all of one size, so these {ranks} ranks "
-        f"work as {ranks // size} nodes of {size}, and more tokens than need be may cross the "
-        "network. " + (f"The first obstacle: {trial.obstacle}" if trial.obstacle else "")
-    ).strip()
+    if slow:
+        found += (
+            f" Nodes must be runs of adjacent ranks, all of one size, so these {ranks} ranks work "
+            f"as {ranks // size} nodes of {size}, and more tokens than need be may cross the "
+            "network."
+        )
+    return f"{found} The first obstacle: {trial.obstacle}" if trial.obstacle else found

@@ -43,7 +43,8 @@ class OneHop:
             movers.stage(tables, cargo)
             barrier.ready(signature, tables)
         movers.pull(tables, cargo)
-        self.done()
+        if self._has_peers:
+            barrier.done(signature, None if cargo.has_scales else cargo)
 
     def combine(
         self,

@@ -15,7 +15,15 @@ class Plan:
     Rows are ordered by local expert, then source rank, then token, then column of the routing.
     """
 
-    __slots__ = ("__weakref__", "_counts", "_exchange", "_packed", "_request", "_tables")
+    __slots__ = (
+        "__weakref__",
+        "_counts",
+        "_exchange",
+        "_packed",
+        "_request",
+        "_tables",
+        "_unmarked",
+    )
 
     def __init__(
         self,
@@ -31,6 +39,7 @@ class Plan:
         self._counts = counts
         self._tables = tables
         self._packed = packed
+        self._unmarked = False  # it has had a dispatch that autograd does not know of
 
     @property
     def tokens_per_expert(self) -> Tensor:

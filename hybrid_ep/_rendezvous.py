@@ -1,4 +1,4 @@
-"""Small messages between the ranks of a group, through its store, while they set up windows.
+"""Small messages between the ranks of a group, through its store: for windows and reports.
 
 The group's own collectives would not do. They have no timeout of ours, cannot name who is missing,
 and on NCCL they would build a communicator and queue behind the caller's traffic.
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ._errors import HybridEPError, PeerTimeout, name_ranks
+from ._errors import HybridEPError, PeerTimeout, RankMismatch, name_ranks
 
 _LINGER_SECONDS = 2.0
 
@@ -32,8 +32,14 @@ class Rendezvous:
 
     def gather(self, value: Any, during: str) -> list[Any]:
         """Every rank's value, which must survive JSON."""
-        self._round += 1
-        return self._meet(str(self._round), value, during, self.timeout)
+        group = self._meet([during, value], during, self.timeout)
+        for rank, (theirs, _) in enumerate(group):
+            if theirs != during:
+                raise RankMismatch(
+                    f"rank {self.rank} called {during}, but rank {rank} called {theirs}. Every "
+                    "rank must make the same calls in the same order."
+                )
+        return [value for _, value in group]
 
     def settle(self, problem: str | None, during: str) -> None:
         """Ends a step: if it failed on any rank, it raises on all."""
@@ -59,12 +65,13 @@ class Rendezvous:
     def linger(self) -> None:
         """Collective, briefly. Keeps the store's host alive until all have read the last round."""
         with contextlib.suppress(PeerTimeout):
-            self._meet("built", None, "Buffer()", min(self.timeout, _LINGER_SECONDS))
+            self._meet(["linger", None], "linger", min(self.timeout, _LINGER_SECONDS))
 
-    def _meet(self, name: str, value: Any, during: str, timeout: float) -> list[Any]:
+    def _meet(self, value: Any, during: str, timeout: float) -> list[Any]:
         if self.store is None:
             return [value]
-        keys = [f"{name}/{rank}" for rank in range(self.ranks)]
+        self._round += 1
+        keys = [f"{self._round}/{rank}" for rank in range(self.ranks)]
         deadline, pause = time.monotonic() + timeout, 1e-4
         try:
             self.store.set(keys[self.rank], json.dumps(value))
@@ -78,7 +85,11 @@ class Rendezvous:
                     )
                 time.sleep(pause)
                 pause = min(pause * 1.5, 0.02)
-            return [json.loads(theirs) for theirs in self.store.multi_get(keys)]
+            group = [json.loads(theirs) for theirs in self.store.multi_get(keys)]
+            # Everyone has read the round before, and a job may report for weeks.
+            with contextlib.suppress(RuntimeError):
+                self.store.delete_key(f"{self._round - 1}/{self.rank}")
+            return group
         except dist.DistError as error:
             raise PeerTimeout(
                 f"{during}: rank {self.rank} lost the group's store, whose host has probably "

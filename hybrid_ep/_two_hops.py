@@ -30,7 +30,7 @@ class TwoHops:
         self._settings = settings
         self._backend = backend
         self._rail = rail
-        self._window = backend.view_window()
+        self._window = self._view_window()
 
     def publish(self, signature: int, tables: Tables, routing: Tensor) -> None:
         barrier, planner, rail = self._backend.barrier, self._backend.rail_planner, self._rail
@@ -59,7 +59,7 @@ class TwoHops:
 
     def done(self) -> None:
         self._backend.barrier.done()
-        self._backend.barrier.rest()
+        self._backend.barrier.rest(0)
 
     def dispatch(self, signature: int, tables: Tables, cargo: Cargo) -> None:
         barrier, movers, rail = self._backend.barrier, self._backend.rail_movers, self._rail
@@ -82,7 +82,7 @@ class TwoHops:
             barrier.ready(signature, tables)
             movers.pull(tables, this, pitch, cargo)
             barrier.done()
-        barrier.rest()
+        barrier.rest(pitch * sum(sum(this.sent) for this in rounds))
 
     def combine(
         self,
@@ -113,7 +113,7 @@ class TwoHops:
                 self._vouch(signature, tables)
                 movers.sum_nodes(tables, this, pitch, y, probs)
             barrier.done()
-        barrier.rest()
+        barrier.rest(pitch * sum(sum(this.received) for this in rounds))
 
     def leave(self, signature: int) -> None:
         self._rail.leave()
@@ -126,7 +126,7 @@ class TwoHops:
     def _start(self, tables: Tables, this: Round, pitch: int, *, outward: bool) -> Any:
         """Outward is from the packed bank to the rail's relayed banks."""
         if len(self._window) < tables.layout.nbytes:
-            self._window = self._backend.view_window()
+            self._window = self._view_window()
         sent = [count * pitch for count in this.sent]
         received = [count * pitch for count in this.received]
         at = BANKS_OFFSET + tables.banks.packed_row(this.number) * pitch
@@ -136,6 +136,10 @@ class TwoHops:
         if outward:
             return self._rail.start(packed, relayed, sent, received)
         return self._rail.start(relayed, packed, received, sent)
+
+    def _view_window(self) -> Tensor:
+        windows = self._backend.windows
+        return self._backend.view(windows.address(self._settings.position), windows.nbytes)
 
     def _vouch(self, signature: int, tables: Tables | None) -> None:
         """Only once the transfers have finished: an aborted one can look finished at both ends."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ._buffers import resume, suspend
 from ._install import install
 
 if TYPE_CHECKING:
     from ._dispatcher import HybridEPTokenDispatcher
 
-__all__ = ["HybridEPTokenDispatcher", "install"]
+__all__ = ["HybridEPTokenDispatcher", "install", "resume", "suspend"]
 
 
 def __getattr__(name: str) -> Any:

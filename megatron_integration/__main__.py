@@ -19,11 +19,16 @@ def main() -> None:
     )
     parser.add_argument("--fp8-dispatch", action="store_true", help="send tokens to experts as FP8")
     parser.add_argument(
+        "--report-every", type=int, metavar="STEPS", help="log who keeps the others waiting"
+    )
+    parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script ...", help="a script and its arguments"
     )
     options = parser.parse_args()
     if not options.command:
         parser.error("name the script to run, such as pretrain_gpt.py")
+    if (options.report_every or 0) < 0:
+        parser.error(f"--report-every must be 0 or more, not {options.report_every}")
     script = Path(options.command[0])
     if not script.is_file():
         parser.error(f"there is no script {script}")
@@ -36,7 +41,7 @@ def main() -> None:
         from . import _cpu_stand_ins
 
         _cpu_stand_ins.apply()
-    install(fp8_dispatch=options.fp8_dispatch)
+    install(fp8_dispatch=options.fp8_dispatch, report_every=options.report_every)
     runpy.run_path(str(script), run_name="__main__")
 
 

@@ -10,29 +10,37 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
 
 from hybrid_ep import HybridEPError
+from hybrid_ep._arguments import integer
 
-from . import _transformer_engine
+from . import _reports, _transformer_engine
 
 _NAME = "hybrid_ep"
+_TRAINING = "megatron.training.training"
 _MOE = "megatron.core.transformer.moe"
 
 
-def install(*, fp8_dispatch: bool | None = None) -> None:
+def install(*, fp8_dispatch: bool | None = None, report_every: int | None = None) -> None:
     """Lets `moe_token_dispatcher_type` be "hybrid_ep", in configs and on the command line.
 
     Call it before the config is made; it may be called again. From then on `flex` with backend
     `hybridep` runs on hybrid-ep too, and every other dispatcher behaves as before.
 
     Args:
-        fp8_dispatch: Whether layers built from now on send their tokens as FP8. At first they do
-            not, and None leaves it as it is.
+        fp8_dispatch: Whether layers built from now on send their tokens as FP8.
+        report_every: Steps of `megatron.training` between logs of who keeps the others waiting,
+            or 0 for never.
+
+    Both are off at first, and None leaves one as it is.
     """
     if not isinstance(fp8_dispatch, bool | None):
         raise TypeError(f"fp8_dispatch must be True, False or None, not {fp8_dispatch!r}.")
+    if report_every is not None:
+        report_every = integer("report_every", report_every, 0)
     _transformer_engine.hide_if_unusable()
     # Everything is looked up before anything is changed, so a failure leaves Megatron as it was.
     config_type = _require("megatron.core.transformer", "TransformerConfig").TransformerConfig
@@ -42,8 +50,11 @@ def install(*, fp8_dispatch: bool | None = None) -> None:
     moe_layer = _require(f"{_MOE}.moe_layer", "MoEFlexTokenDispatcher")
     moe_utils = _require(f"{_MOE}.moe_utils", "get_align_size_for_quantization")
     _require(f"{_MOE}.token_dispatcher", "MoETokenDispatcher", "MoEFlexTokenDispatcher")
+    training = _require(_TRAINING, "train_step") if report_every else None
     from ._dispatcher import FlexTokenDispatcher, HybridEPTokenDispatcher
 
+    if report_every is not None and (training := training or sys.modules.get(_TRAINING)):
+        _reports.report_every(report_every, training)
     if fp8_dispatch is not None:
         HybridEPTokenDispatcher._fp8_dispatch = fp8_dispatch
     if moe_layer.MoEFlexTokenDispatcher is FlexTokenDispatcher:

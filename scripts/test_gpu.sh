@@ -1,9 +1,14 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU; one card is enough. Name stages to run only those.
-#   scripts/test_gpu.sh [tests] [sanitize] [demo] [bench]
+#   scripts/test_gpu.sh [tests] [sanitize] [soak] [demo] [bench]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+
+on_ranks() {
+  GLOO_SOCKET_IFNAME=lo "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 \
+    --nproc-per-node="$@"
+}
 
 tests() {
   "$python" -m pytest -m gpu --require-gpu
@@ -14,12 +19,15 @@ sanitize() {
     for nodes in 1 2; do
       # Without torch's cache each tensor is an allocation of its own, so memcheck sees its ends.
       # NCCL probes for features with calls that fail.
-      PYTORCH_NO_CUDA_MEMORY_CACHING=1 GLOO_SOCKET_IFNAME=lo \
-        "$python" -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=4 \
+      PYTORCH_NO_CUDA_MEMORY_CACHING=1 on_ranks 4 \
         --no-python compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
         --kernel-name kns=hybrid_ep "$python" -m tests.programs.every_kernel "$nodes"
     done
   done
+}
+
+soak() {
+  on_ranks 4 scripts/soak.py --operations 2000
 }
 
 demo() {
@@ -28,12 +36,13 @@ demo() {
 
 bench() {
   "$python" -m hybrid_ep bench
+  on_ranks 8 -m hybrid_ep bench --suspend
 }
 
-(($#)) || set -- tests sanitize demo bench
+(($#)) || set -- tests sanitize soak demo bench
 for stage; do
   case $stage in
-    tests | sanitize | demo | bench) echo "== $stage" && "$stage" ;;
+    tests | sanitize | soak | demo | bench) echo "== $stage" && "$stage" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
   esac
 done

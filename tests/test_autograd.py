@@ -171,3 +171,19 @@ def test_higher_order_and_forward_mode_gradients_are_refused(me):
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         hybrid_ep.combine(forward_ad.make_dual(x.detach(), torch.ones(2, 4)), plan)
+
+
+@pytest.mark.ranks(2, backends=["cpu", "cuda-bulk"])
+@pytest.mark.parametrize("send", ["dispatch", "dispatch_quantized"])
+def test_checkpointing_a_dispatch_with_no_gradient_when_a_rank_saves_nothing(me, send):
+    buffer, weight = me.buffer(), torch.ones((), device=me.device, requires_grad=True)
+    x = torch.full((4, 64), 448.0, dtype=torch.bfloat16, device=me.device)
+
+    def layer():
+        plan = buffer.plan(torch.zeros(4, 1, dtype=torch.int64, device=me.device))
+        rows = getattr(hybrid_ep, send)(x, plan)[0].bfloat16()
+        return hybrid_ep.combine(rows * weight if len(rows) else rows + weight, plan)
+
+    checkpoint(layer, use_reentrant=False).sum().backward()
+    assert weight.grad == (8 * 64 * 448 if me.rank == 0 else 0)
+    buffer.check()

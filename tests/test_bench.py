@@ -48,7 +48,7 @@ def test_under_torchrun(backend):
     assert results["ranks_share_a_card"] == (device == "cuda" and torch.cuda.device_count() < 2)
     for name in ("hybrid-ep", "all-to-all"):
         assert list(results["workloads"][0]["microseconds"][name]) == STEPS
-    assert len(results["workloads"][0]["forms"]) == (4 if device == "cuda" else 3)
+    assert len(results["workloads"][0]["forms"]) == (6 if device == "cuda" else 3)
 
 
 @pytest.mark.parametrize(
@@ -120,3 +120,8 @@ def test_an_installed_deep_ep_is_timed_too(me):
     cluster.rank, cluster.ranks, cluster.group = me.rank, me.size, me.group
     section = compare(Workload(20, 16, 4, 2, torch.bfloat16, 8), cluster)
     assert list(section.times["DeepEP Hybrid-EP"]) == STEPS
+
+
+def test_suspension(capsys):
+    assert main([*SMALL, "--device=cpu", "--suspend"]) == 0
+    assert "resume: " in capsys.readouterr().out

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep import _failure, _layout, _limits
+from hybrid_ep import _counters, _failure, _layout, _limits
 
 from . import traces
 from .cases import Case, Group
@@ -26,7 +26,8 @@ def test_python_mirrors_the_extension():
     assert extension.NOTE_BYTES == _layout.NOTE_BYTES
     assert extension.BLOCK_VALUES == _layout.BLOCK_VALUES
     assert extension.WINDOW_STRIDE == _limits.WINDOW_STRIDE
-    assert extension.CONTROL_BYTES <= _layout.NOTES_OFFSET
+    assert extension.CONTROL_BYTES <= _counters.COUNTERS_OFFSET
+    assert ctypes.sizeof(_counters.Counters) == extension.COUNTERS_BYTES
     assert ctypes.sizeof(_failure.Failure) == extension.FAILURE_BYTES
     assert 8 * _REPORT_WORDS == extension.REPORT_BYTES
 

@@ -29,6 +29,7 @@ def test_strangers_get_nothing_give_nothing_and_block_nothing(inbox, tmp_path):
         _descriptors.give(window.fileno(), 1, inbox.address, 5)
         received = inbox.collect({1}, 5)
         assert os.path.sameopenfile(received[1], window.fileno())
+        inbox.close()
         assert silent.recv(100) == noisy.recv(100) == b""
 
 
@@ -45,3 +46,14 @@ def test_nothing_is_given_to_another_process_than_the_one_named(me):
             _descriptors.give(0, me.rank, addresses[1 - me.rank] | {"pid": 1}, 5)
         me.meet()
         assert inbox.collect({1 - me.rank}, 0.05) == {}
+
+
+def test_a_crowd_of_silent_strangers_blocks_nothing_and_holds_few_descriptors(inbox):
+    with ExitStack() as stack:
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(300):
+            stranger = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            stranger.connect("\0" + inbox.address["name"])
+        _descriptors.give(stranger.fileno(), 1, inbox.address, 5)
+        assert list(inbox.collect({1}, 5)) == [1]
+        assert len(os.listdir("/proc/self/fd")) < before + 300 + 100

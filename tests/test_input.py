@@ -138,3 +138,22 @@ def test_it_outlives_the_buffer(me):
     del part
     gc.collect()
     assert buffer.nbytes == 0
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_a_fill_after_a_timeout_is_never_a_late_readers_result(me):
+    me.meet()
+    group, buffer = Group(Case(), me.size), me.buffer(timeout=2 if me.rank == 0 else 120)
+    plan, x, movers = group.plan(me, buffer), group.xs[me.rank].to(me.device), me.movers(buffer)
+    if me.rank == 1:
+        pull = movers.pull
+        me.patch(movers, "pull", lambda *arguments: (me.meet(), pull(*arguments)))
+    rows, _ = hybrid_ep.dispatch(filled(buffer, x), plan)
+    if me.rank == 0:
+        buffer.input_tensor(len(x)).fill_(777).sum().item()
+        me.meet()
+    else:
+        assert rows.isnan().all()
+    with pytest.raises(hybrid_ep.PeerTimeout) as caught:
+        buffer.check()
+    assert caught.value.ranks == [1]

@@ -45,12 +45,16 @@ def test_closing_harms_no_peer_that_is_still_reading(me):
 
 
 @pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
+@pytest.mark.alone
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_nothing_leaks(me, ending):
     def cycle():
         sizes = {"hidden_size": 4096, "num_experts": 4, "top_k": 2, "max_tokens": 4096}
         buffer = hybrid_ep.Buffer(me.group, **sizes, **me.settings())
         plan = buffer.plan(torch.zeros(5000, 2, dtype=torch.int64, device=me.device))
+        buffer.input_tensor(9)
+        buffer.suspend()
+        buffer.resume()
         if ending == "close":
             buffer.close()
         del buffer, plan

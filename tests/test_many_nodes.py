@@ -49,7 +49,9 @@ class Player:
     def banks(self, number, pitch):
         """What the round sends to each node, and receives from it."""
         this, banks = self.tables.rounds[number], self.tables.banks
-        window = self.backend.view_window()[BANKS_OFFSET:]
+        windows = self.backend.windows
+        window = self.backend.view(windows.address(self.settings.position), windows.nbytes)
+        window = window[BANKS_OFFSET:]
 
         def parts(row, counts):
             return window[row * pitch :][: sum(counts) * pitch].split([n * pitch for n in counts])

@@ -165,6 +165,19 @@ def test_layers_share_one_buffer_with_the_users_num_sms(me):
     assert [(kwargs["num_sms"], kwargs["device"]) for kwargs in built] == [(5, me.device)]
 
 
+@pytest.mark.ranks(RANKS, backends=ONE_MOVER)
+def test_every_buffer_is_suspended_and_resumed(me):
+    from megatron_integration._buffers import every_buffer
+
+    layers = [make_layer(me, "hybrid_ep", num_moe_experts=experts) for experts in (4, 8)]
+    before = [train_step(me, layer)[1]["outputs"] for layer in layers]
+    megatron_integration.suspend()
+    assert len(every_buffer()) >= 2 and not any(buffer.nbytes for _, buffer in every_buffer())
+    megatron_integration.resume()
+    for layer, right in zip(layers, before, strict=True):
+        assert torch.equal(train_step(me, layer)[1]["outputs"], right)
+
+
 @pytest.mark.ranks(RANKS, backends=["cpu"])
 def test_the_flag_is_an_alias_and_other_flex_back_ends_are_untouched(me):
     config = make_config("hybrid_ep")

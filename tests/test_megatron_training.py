@@ -29,13 +29,20 @@ def pretrain(backend, dispatcher):
         launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
     output = run_ranks(
         4,
-        *["-m", "megatron_integration", *launcher, "tests/programs/pretrain.py"],
+        *[
+            "-m",
+            "megatron_integration",
+            *launcher,
+            "--report-every=5",
+            "tests/programs/pretrain.py",
+        ],
         *[*MODEL.split(), *options, "--moe-token-dispatcher-type", dispatcher],
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
     ).stdout
     losses = [float(loss) for loss in re.findall(r"lm loss: (\S+)", output)]
     print(dispatcher, losses)
+    assert output.count("hybrid-ep over 5 steps") == (2 if dispatcher == "hybrid_ep" else 0)
     return set(re.findall(r"^dispatcher: (\w+Dispatcher)", output, re.MULTILINE)), losses
 
 

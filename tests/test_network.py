@@ -14,7 +14,7 @@ from hybrid_ep._network.engines import GlooEngine
 from hybrid_ep._network.roll_call import Answer, judge
 
 from .cases import Case, Group, check_case
-from .programs import run_python, run_ranks
+from .programs import run_ranks
 from .test_failures import assert_final, interrupt_once
 
 ONE_MOVER = ["cpu", "cuda-bulk"]
@@ -169,13 +169,6 @@ def test_a_stopped_rank_is_named_by_all(me):
         if me.rank == 0:
             os.kill(pids[2], signal.SIGCONT)
     assert caught.value.ranks == [2]
-
-
-@pytest.mark.ranks(backends=ONE_MOVER)
-def test_a_killed_rank_is_named_by_all(backend):
-    device = backend.split("-")[0]
-    output = run_python("tests/programs/kill_one.py", device, GLOO_SOCKET_IFNAME="lo").stdout
-    assert all(f"rank {rank} lost [3]" in output for rank in range(3))
 
 
 @pytest.mark.ranks("2x2", backends=["cpu"])

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/probs.cuh"
+#include "device/ptx.cuh"
 #include "device/vector.cuh"
 #include "device/warp.cuh"
 #include "kernels/movers.h"
@@ -38,10 +39,29 @@ __device__ inline const char* term_address(const SumParams& p, int term) {
   return term >= 0 ? p.rows.row(term) : p.slots.row(~term);
 }
 
-__device__ inline void poison(const Span& span) {
-  for (int64_t i = grid_thread_id(); i < span.bytes; i += grid_threads())
-    span.data[i] = span.poison;
-}
+// Times a mover by its first thread, since work is dealt evenly. It holds no register meanwhile,
+// and waits for no load but the one of the rows.
+class Stopwatch {
+ public:
+  __device__ explicit Stopwatch(const Meter& meter) : meter_(meter) {
+    if (!meter.counters || blockIdx.x != 0) return;
+    if (threadIdx.x == 0) atomicAdd(&meter.counters->mover_ns, -static_cast<Counter>(now_ns()));
+    if (threadIdx.x != blockDim.x / 2 || !meter.calls) return;
+    atomicAdd(&meter.counters->calls, Counter{1});
+    if (meter.rows_received)
+      atomicAdd(&meter.counters->rows_received, static_cast<Counter>(*meter.rows_received));
+  }
+
+  __device__ ~Stopwatch() {
+    if (!meter_.counters || blockIdx.x != 0 || threadIdx.x != 0) return;
+    const Counter now = now_ns();
+    atomicAdd(&meter_.counters->mover_ns, now);
+    meter_.counters->stepped = now;
+  }
+
+ private:
+  const Meter& meter_;
+};
 
 // True if the kernel must return at once.
 __device__ inline bool poison_if_failed(const Guard& guard) {

@@ -195,6 +195,8 @@ __device__ inline void count_rows(const CountParams& p, int* counts, const Hando
   bounds.idle[0] = totals.entries;
   bounds.idle[1] = first_unused;
   bounds.idle[2] = first_unused + (is_static ? p.room.rows - used : 0);
+  bounds.idle[3] = used - totals.padding;
+  atomicAdd(&p.counters->calls, Counter{1});
   is_static ? write_overflow(p, totals) : write_report(p, totals);
 }
 
@@ -206,7 +208,9 @@ __device__ inline void count_nothing(const CountParams& p) {
   for (int round = threadIdx.x; round <= max(1, p.context.rounds); round += blockDim.x) {
     p.bounds.pulls[round] = p.bounds.pushes[round] = 0;
   }
-  if (threadIdx.x == 0 && p.overflowed) *p.overflowed = false;
+  if (threadIdx.x != 0) return;
+  p.bounds.idle[3] = 0;
+  if (p.overflowed) *p.overflowed = false;
 }
 
 }  // namespace hybrid_ep

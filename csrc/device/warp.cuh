@@ -27,6 +27,18 @@ __device__ inline float warp_sum(float value) {
   return value;
 }
 
+// By the whole grid.
+__device__ inline void poison(const Span& span) {
+  // A result is an allocation of its own, so it starts on a whole word.
+  const uint32_t four = static_cast<uint8_t>(span.poison) * 0x01010101u;
+  const int64_t words = span.bytes / 16;
+#pragma unroll 1
+  for (int64_t i = grid_thread_id(); i < words; i += grid_threads()) {
+    reinterpret_cast<uint4*>(span.data)[i] = {four, four, four, four};
+  }
+  if (const int64_t i = 16 * words + grid_thread_id(); i < span.bytes) span.data[i] = span.poison;
+}
+
 // Over this lane and those below it.
 __device__ inline int warp_prefix_sum(int value) {
   for (int distance = 1; distance < 32; distance *= 2) {

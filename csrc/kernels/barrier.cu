@@ -7,6 +7,9 @@ namespace {
 
 // The host's `abandon` word is across PCIe, so only a wait longer than this looks at it.
 constexpr int64_t kPatienceNs = 1000000;
+// Ctrl-C ends only a wait longer than this, so a healthy job can catch it and go on. Mirrored in
+// hybrid_ep/_network/watchdog.py.
+constexpr int64_t kInterruptibleNs = 1000000000;
 
 __device__ Control& control_of(const BarrierParams& p, int rank) {
   return *reinterpret_cast<Control*>(p.windows + rank * kWindowStride);
@@ -97,18 +100,53 @@ __device__ void beat(const BarrierParams& p) {
   if (p.nodes > 1 && lane_id() == 0) p.failure->pulse = now_ns();
 }
 
+__device__ void give_up_with(const BarrierParams& p, int quitter) {
+  const Mailbox& theirs = control_of(p, p.rank).from[quitter];
+  for (int word = 0; word < kRankWords && lane_id() == 0; ++word) {
+    p.failure->missing[word] = theirs.missing[word];
+  }
+  fail(p, kTimeout, quitter);
+}
+
+// In lane 0.
+__device__ uint64_t count_interrupts(const BarrierParams& p) {
+  return lane_id() == 0 && p.failure->interrupts ? load_acquire(p.failure->interrupts) : 0;
+}
+
+// A wait's times, which are added to the counters however it ends.
+struct Waiting {
+  Counters& counters;
+  int64_t total = 0;
+  int64_t each[kRankWords] = {};  // for this lane's peers
+
+  __device__ ~Waiting() {
+#pragma unroll
+    for (int word = 0; word < kRankWords; ++word) {
+      if (each[word])
+        atomicAdd(&counters.waited_for_ns[word * 32 + lane_id()], static_cast<Counter>(each[word]));
+    }
+    if (lane_id() != 0) return;
+    if (total) atomicAdd(&counters.wait_ns, static_cast<Counter>(total));
+    counters.stepped = now_ns();
+  }
+};
+
 // Waits until `flag` has reached `epoch` in every peer's mailbox. False on failure.
 __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t epoch) {
   Mailbox* const from = control_of(p, p.rank).from;
   const int64_t start = now_ns();
+  Waiting waiting{*p.counters};
+  uint32_t missing[kRankWords] = {};
+  uint64_t interrupts = UINT64_MAX;
   for (;;) {
     // Read before the flags: being preempted between the two must not look like a timeout.
     const int64_t waited = __shfl_sync(kAllLanes, now_ns() - start, 0);
-    uint32_t missing[kRankWords];
     uint32_t any_missing = 0;
 #pragma unroll
     for (int word = 0; word < kRankWords; ++word) {
       const int peer = word * 32 + lane_id();
+      if (missing[word]) waiting.total = waited;
+      if (missing[word] >> lane_id() & 1) waiting.each[word] = waited;
       // The acquire orders the peer's data before every kernel that follows this one.
       const bool late = is_peer(p, peer) && load_acquire(&(from[peer].*flag)) < epoch;
       any_missing |= missing[word] = __ballot_sync(kAllLanes, late);
@@ -118,12 +156,7 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
       return why == kTimedOut || (why == kLeft && load_acquire(&(box.*flag)) < epoch);
     });
     if (quitter >= 0) {
-      if (lane_id() == 0) {
-        for (int word = 0; word < kRankWords; ++word) {
-          p.failure->missing[word] = from[quitter].missing[word];
-        }
-      }
-      fail(p, kTimeout, quitter);
+      give_up_with(p, quitter);
       return false;
     }
     if (!any_missing) return true;
@@ -133,7 +166,11 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
       return false;
     }
     if (waited > kPatienceNs) {
-      if (__any_sync(kAllLanes, is_abandoned(p))) {
+      // A host that is waiting for the device cannot act on Ctrl-C until this wait has ended.
+      const uint64_t count = count_interrupts(p);
+      interrupts = min(interrupts, count);
+      const bool interrupted = count > interrupts && waited > kInterruptibleNs;
+      if (__any_sync(kAllLanes, interrupted || is_abandoned(p))) {
         leave_group(p);
         return false;
       }
@@ -168,9 +205,30 @@ __global__ void ready_kernel(const BarrierParams p) {
   if (other >= 0) differ(p, kMismatch, other, mine.from[other]);
 }
 
-__global__ void done_kernel(const BarrierParams p) {
+__global__ void lend_kernel(const BarrierParams p) {
+  const Control& mine = control_of(p, p.rank);
+  if (!mine.failed && await(p, &Mailbox::done, mine.epoch)) return;
+  // Passes on what lane 0 has written of the failure.
+  __syncwarp();
+  tell_peers(p, [&](Mailbox& box) {
+    for (int word = 0; word < kRankWords; ++word) box.missing[word] = p.failure->missing[word];
+    // Orders the names before the flag.
+    store_release(&box.spoiled, 1);
+  });
+  // Orders the flags before the fill: whoever reads any of that will find its flag set.
+  __threadfence_system();
+}
+
+__global__ void done_kernel(const DoneParams params) {
+  const BarrierParams& p = params.barrier;
   const Control& mine = control_of(p, p.rank);
   if (mine.failed) return;
+  const auto has_spoiled = [](Mailbox& box) { return load_acquire(&box.spoiled) != 0; };
+  if (const int lender = params.rows.data ? find_peer(p, has_spoiled) : -1; lender >= 0) {
+    poison(params.rows);
+    poison(params.scalars);
+    return give_up_with(p, lender);
+  }
   // Orders the reads of earlier kernels before the flag that lets peers overwrite their data.
   tell_peers(p, [&](Mailbox& box) { store_release(&box.done, mine.epoch); });
 }
@@ -190,6 +248,7 @@ __global__ void sign_kernel(const NoteParams params) {
   // Every lane has read the count by now.
   __syncwarp();
   if (lane_id() == 0) mine.notes = number, p.failure->operations = (number + 1) / 2;
+  if (lane_id() == 0 && number % 2) p.counters->began = p.counters->stepped = now_ns();
   beat(p);
 }
 
@@ -197,6 +256,13 @@ __global__ void compare_kernel(const NoteParams params) {
   const BarrierParams& p = params.barrier;
   const Control& mine = control_of(p, p.rank);
   if (mine.failed) return;
+  if (lane_id() == 0 && mine.notes % 2) {
+    // The first notes come when the whole rail has arrived, and since its last step the stream has
+    // had nothing else to wait for.
+    const Counter waited = now_ns() - p.counters->stepped;
+    atomicAdd(&p.counters->wait_ns, waited);
+    atomicAdd(&p.counters->rail_wait_ns, waited);
+  }
   bool broken = is_abandoned(p);
   int other = INT_MAX;
   for (int node = lane_id(); node < p.nodes; node += 32) {
@@ -212,8 +278,12 @@ __global__ void compare_kernel(const NoteParams params) {
   differ(p, kRailMismatch, other, params.notes[other]);
 }
 
-__global__ void rest_kernel(const BarrierParams p) {
-  if (lane_id() == 0) p.failure->pulse = 0;
+__global__ void rest_kernel(const RestParams params) {
+  if (lane_id() != 0) return;
+  Counters& counters = *params.barrier.counters;
+  params.barrier.failure->pulse = 0;
+  counters.span_ns += now_ns() - counters.began;
+  counters.network_bytes += params.network_bytes;
 }
 
 }  // namespace
@@ -226,7 +296,11 @@ void ready(const BarrierParams& params, const Launcher& launcher) {
   launcher.launch(ready_kernel, params, 1, 32);
 }
 
-void done(const BarrierParams& params, const Launcher& launcher) {
+void lend(const BarrierParams& params, const Launcher& launcher) {
+  launcher.launch(lend_kernel, params, 1, 32);
+}
+
+void done(const DoneParams& params, const Launcher& launcher) {
   launcher.launch(done_kernel, params, 1, 32);
 }
 
@@ -242,15 +316,17 @@ void compare(const NoteParams& params, const Launcher& launcher) {
   launcher.launch(compare_kernel, params, 1, 32);
 }
 
-void rest(const BarrierParams& params, const Launcher& launcher) {
+void rest(const RestParams& params, const Launcher& launcher) {
   launcher.launch(rest_kernel, params, 1, 32);
 }
 
 void load_barrier(const Launcher& launcher) {
-  for (auto kernel : {wait_done_kernel, ready_kernel, done_kernel, leave_kernel, rest_kernel}) {
+  for (auto kernel : {wait_done_kernel, ready_kernel, lend_kernel, leave_kernel}) {
     launcher.load(kernel);
   }
   for (auto kernel : {sign_kernel, compare_kernel}) launcher.load(kernel);
+  launcher.load(done_kernel);
+  launcher.load(rest_kernel);
 }
 
 }  // namespace hybrid_ep

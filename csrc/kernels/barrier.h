@@ -1,6 +1,7 @@
 // The barrier: the only kernels that wait for a peer. Each is one warp.
 #pragma once
 
+#include "counters.h"
 #include "host/launch.h"
 #include "tables.h"
 
@@ -14,11 +15,12 @@ enum GaveUp : uint64_t { kStillHere, kTimedOut, kLeft };
 
 // What one peer has told this rank. Only that peer writes it.
 struct alignas(64) Mailbox {
-  uint64_t ready;                // the last epoch whose data the peer has written
-  uint64_t signature;            // the operation of that epoch
-  uint64_t plan;                 // and the identity of its plan
-  uint64_t done;                 // the last epoch that the peer has finished reading
-  uint64_t gave_up;              // a GaveUp
+  uint64_t ready;      // the last epoch whose data the peer has written
+  uint64_t signature;  // the operation of that epoch
+  uint64_t plan;       // and the identity of its plan
+  uint64_t done;       // the last epoch that the peer has finished reading
+  uint64_t gave_up;    // a GaveUp
+  uint64_t spoiled;    // it has failed, and its input tensor may be filled whoever is reading it
   uint32_t missing[kRankWords];  // the ranks that it gave up on; itself, if it left
 };
 
@@ -44,6 +46,7 @@ struct Failure {
   uint64_t abandon;              // set by the host: stop waiting, and trust no transfer
   uint64_t operations;           // between nodes, how many this rank has begun
   uint64_t pulse;                // and a value that changes as one goes on; 0 between them
+  const uint64_t* interrupts;    // the process's count of Ctrl-C, or null
 };
 
 struct BarrierParams {
@@ -55,6 +58,7 @@ struct BarrierParams {
   int64_t timeout_ns;
   Failure* failure;
   int nodes;
+  Counters* counters;
 };
 
 // What the ranks of a rail tell each other.
@@ -69,12 +73,26 @@ struct NoteParams {
   RailNote* notes;  // [nodes]
 };
 
+struct DoneParams {
+  BarrierParams barrier;
+  Span rows;  // what was pulled from staged tokens, if anything
+  Span scalars;
+};
+
+struct RestParams {
+  BarrierParams barrier;
+  int64_t network_bytes;  // that the operation sent
+};
+
 // Waits until every peer has finished reading the previous operation's data.
 void wait_done(const BarrierParams& params, const Launcher& launcher);
 // Announces this rank's data, waits for every peer's, and compares the operations.
 void ready(const BarrierParams& params, const Launcher& launcher);
-// Announces that this rank has finished reading.
-void done(const BarrierParams& params, const Launcher& launcher);
+// As `wait_done`, before the input tensor is filled. That happens even if this fails, and then the
+// peers are told.
+void lend(const BarrierParams& params, const Launcher& launcher);
+// Announces that this rank has finished reading. Fails if what it read may have been overwritten.
+void done(const DoneParams& params, const Launcher& launcher);
 // Announces that this rank has broken off an operation, and will make no more.
 void leave(const BarrierParams& params, const Launcher& launcher);
 
@@ -82,8 +100,8 @@ void leave(const BarrierParams& params, const Launcher& launcher);
 void sign(const NoteParams& params, const Launcher& launcher);
 // Fails unless the rail's notes have arrived, healthy and for the same operation.
 void compare(const NoteParams& params, const Launcher& launcher);
-// Stops the pulse.
-void rest(const BarrierParams& params, const Launcher& launcher);
+// Ends an operation, and stops the pulse.
+void rest(const RestParams& params, const Launcher& launcher);
 
 void load_barrier(const Launcher& launcher);
 

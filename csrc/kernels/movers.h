@@ -2,6 +2,7 @@
 // With different tables they stage, pull, push and sum slots. Probs ride along in the same launch.
 #pragma once
 
+#include "counters.h"
 #include "host/launch.h"
 #include "tables.h"
 
@@ -28,10 +29,11 @@ struct Places {
   }
 };
 
-struct Span {
-  char* data;
-  int64_t bytes;
-  char poison;  // every byte of a NaN; zero for a type that has none
+// What a mover adds to the statistics, besides its time.
+struct Meter {
+  Counters* counters;  // null for nothing at all
+  int calls;
+  const int* rows_received;  // or null
 };
 
 // After a failed barrier, a mover fills the caller's results with poison and moves nothing.
@@ -39,6 +41,7 @@ struct Guard {
   const uint32_t* failed;  // null if there is no peer to fail
   Span rows;
   Span scalars;
+  Meter meter;
 };
 
 // Mirrored in hybrid_ep/_cuda/structs.py.

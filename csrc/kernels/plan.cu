@@ -117,15 +117,17 @@ __global__ void __launch_bounds__(kPlanThreads) plan_small_kernel(CompleteParams
   complete_small(p.count, p.fill);
 }
 
-bool is_small(const PlanContext& c, int routes) {
-  return routes <= kSmallRoutes && c.experts <= kSmallExperts;
+bool is_small(const PlanContext& c, int routes, const Launcher& launcher) {
+  // The fullest kernel needs 109 KB at both limits, and some cards have 99.
+  const int experts = launcher.shared_bytes < 112 * 1024 ? kSmallExperts / 2 : kSmallExperts;
+  return routes <= kSmallRoutes && c.experts <= experts;
 }
 
 }  // namespace
 
 void publish_routes(const PublishParams& params, const Launcher& launcher) {
   const int routes = params.routing.tokens * params.routing.width;
-  if (is_small(params.context, routes)) {
+  if (is_small(params.context, routes, launcher)) {
     return launcher.launch(publish_small_kernel, params, 1, kPlanThreads,
                            small_shared_bytes(params.context));
   }
@@ -152,7 +154,7 @@ void complete_plan(const CompleteParams& params, const Launcher& launcher) {
   // What a rank receives, if the routing is even.
   const int routes = c.alone() ? params.publish.routing.tokens * params.publish.routing.width
                                : params.fill.space_for_visits / c.ranks * c.top_k;
-  if (c.rounds || !is_small(c, routes) || params.count.room.rows > kSmallRows) {
+  if (c.rounds || !is_small(c, routes, launcher) || params.count.room.rows > kSmallRows) {
     if (c.alone()) publish_routes(params.publish, launcher);
     count_rows(params.count, launcher);
     fill_tables(params.fill, launcher);

@@ -3,6 +3,7 @@
 // (`count_rows`, `fill_tables`). So the work does not grow with the size of the group.
 #pragma once
 
+#include "counters.h"
 #include "host/launch.h"
 #include "tables.h"
 
@@ -70,7 +71,7 @@ struct Bounds {
   int* entries;
   int* pulls;
   int* pushes;
-  int* idle;  // as `Padding::bounds`
+  int* idle;  // as `Padding::bounds`, and then the number of real rows
 };
 
 // What a static plan had to drop of this rank's routing, in pinned memory for `check()`. Mirrored
@@ -198,6 +199,7 @@ struct CountParams {
   Misrouting* misrouting;             // likewise
   Report* report;                     // out, for an exact plan
   uint64_t ticket;
+  Counters* counters;
 };
 
 // It may be launched before the host knows the sizes. If they pass the space, it does nothing.

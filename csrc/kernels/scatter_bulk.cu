@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
   let_next_kernel_start();
   // Likewise the ordinary writes of earlier kernels.
   fence_global_proxy();
+  const Stopwatch stopwatch(p.guard.meter);
   const Table table = resolve(p.table);
   const uint32_t units = chunking.units(table), stride = grid_warps() * params.teams;
   uint32_t unit = team * grid_warps() + grid_warp_id();

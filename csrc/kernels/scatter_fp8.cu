@@ -77,6 +77,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   using Output = Octet<kRestores ? kValueBytes : 1, kAligned>;
   extern __shared__ __align__(16) char shared[];
   const ScatterParams& p = params.scatter;
+  const Stopwatch stopwatch(p.guard.meter);
   if (poison_if_failed(p.guard)) return poison(params.scales_guard);
   const Table table = resolve(p.table);
   const Chunking chunking(params.width, kOctets * kWarpValues, kWarpValues);

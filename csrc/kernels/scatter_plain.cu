@@ -9,6 +9,7 @@ constexpr int kWords = 12;
 
 template <int kBytes>
 __global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const ScatterParams p) {
+  const Stopwatch stopwatch(p.guard.meter);
   if (poison_if_failed(p.guard)) return;
   scatter_side_jobs<kBytes>(p);
   const Table table = resolve(p.table);

@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   using Part = Chunk<kBytes, kWords>;
   extern __shared__ __align__(16) char shared[];
   const ScatterParams& p = params.scatter;
+  const Stopwatch stopwatch(p.guard.meter);
   if (poison_if_failed(p.guard)) return;
   const Table table = resolve(p.table);
   TokenStream<kBytes> tokens(p, table, shared);

@@ -180,6 +180,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
   wait_for_previous_kernel();
   // Likewise the ordinary writes of earlier kernels.
   fence_global_proxy();
+  const Stopwatch stopwatch(p.guard.meter);
   const Table table = resolve(p.table);
   if (poison_if_failed(p.guard)) return;
   clear_probs(p.probs);

@@ -10,6 +10,7 @@ constexpr int kWords = 4;
 template <Type kType, int kBytes>
 __global__ void __launch_bounds__(kThreads, 1) sum_plain_kernel(const SumParams p) {
   using Part = Chunk<kBytes, kWords>;
+  const Stopwatch stopwatch(p.guard.meter);
   if (poison_if_failed(p.guard)) return;
   clear_probs(p.probs);
   __syncthreads();

@@ -1,7 +1,8 @@
-"""The processes that run the benchmark, and how they time a call."""
+"""The processes that run a command, and how they time a call."""
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import time
@@ -11,16 +12,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._rendezvous import Rendezvous
 from .._version import __version__
 
 _WARM_UPS = 5
+_LEAVING_SECONDS = 60.0
 _CACHE_BYTES = 256 * 2**20  # several times any card's L2
 
 
 class Cluster:
     """This process alone, or torchrun's whole world."""
 
-    def __init__(self, device_type: str, repeats: int) -> None:
+    def __init__(self, device_type: str | None, repeats: int = 1) -> None:
+        device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
+        if device_type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(
+                "--device cuda: torch finds no CUDA device. "
+                "Check `nvidia-smi`, and that torch is a CUDA build."
+            )
         self.rank = int(os.environ.get("RANK", "0"))
         self.ranks = int(os.environ.get("WORLD_SIZE", "1"))
         self.group: dist.ProcessGroup | None = None
@@ -29,7 +38,6 @@ class Cluster:
         self.device = torch.device("cpu")
         if device_type == "cuda":
             self.device, self._shares_card = take_card()
-            self._cache = torch.empty(_CACHE_BYTES // 4, dtype=torch.int32, device=self.device)
 
     def __enter__(self) -> Cluster:
         if "WORLD_SIZE" in os.environ:
@@ -39,7 +47,10 @@ class Cluster:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if self.group is not None and error_type is None:
-            self.largest(0)
+            # The store's host must not leave first. This needs no communicator, as a barrier would.
+            rendezvous = Rendezvous(self.group, _LEAVING_SECONDS)
+            rendezvous.gather(None, "leaving")
+            rendezvous.linger()
             dist.destroy_process_group()
 
     def describe(self) -> dict[str, Any]:
@@ -51,6 +62,11 @@ class Cluster:
             "ranks": self.ranks,
             "ranks_share_a_card": self._shares_card,
         }
+
+    def card(self) -> str:
+        """Equal on ranks that share one."""
+        on_gpu = self.device.type == "cuda"
+        return str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else ""
 
     def largest(self, value: float) -> float:
         """Collective: the largest of the ranks' values."""
@@ -70,6 +86,10 @@ class Cluster:
             call()
         times = self._on_gpu(call) if self.device.type == "cuda" else self._on_cpu(call)
         return self.largest(statistics.median(times))
+
+    @functools.cached_property
+    def _cache(self) -> torch.Tensor:
+        return torch.empty(_CACHE_BYTES // 4, dtype=torch.int32, device=self.device)
 
     def _on_gpu(self, call: Callable[[], object]) -> list[float]:
         """As triton.testing.do_bench: between events, with the cache cleared before each call."""

@@ -15,6 +15,7 @@ from . import report
 from .cluster import Cluster
 from .compare import compare, time_start_up
 from .share import time_share
+from .suspension import time_suspension
 from .workload import Workload
 
 HELP = "check and time dispatch and combine beside their peers, alone or under torchrun"
@@ -36,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RANKS",
         help="time one rank's share of a group of this size, its peers' windows in local memory",
     )
+    shape.add_argument(
+        "--suspend", action="store_true", help="time suspend and resume, and nothing else"
+    )
     parser.add_argument("--dtype", choices=_TYPES, default="bf16")
     parser.add_argument("--pad-multiple", type=_positive, default=32)
     parser.add_argument("--repeats", type=_positive, default=50, help="timed calls a figure (50)")
@@ -50,20 +54,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    device_type = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device_type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: torch finds no CUDA device.")
     if arguments.json not in (None, "-") and not Path(arguments.json).parent.is_dir():
         raise ValueError(f"--json {arguments.json}: there is no such folder.")
-    with Cluster(device_type, arguments.repeats) as cluster, torch.no_grad():
+    with Cluster(arguments.device, arguments.repeats) as cluster, torch.no_grad():
         workloads = _workloads(arguments, cluster)
         results = report.Results(cluster.describe())
-        if not workloads[0].share_of:
+        if not (arguments.share_of or arguments.suspend):
             results.start_up_seconds = time_start_up(workloads[0], cluster)
         for workload in workloads:
             if cluster.rank == 0:
                 print(f"running {workload.title()}", file=sys.stderr, flush=True)
             measure = time_share if workload.share_of else compare
+            if arguments.suspend:
+                measure = time_suspension
             results.sections.append(measure(workload, cluster))
         if cluster.rank != 0:
             return
@@ -77,11 +80,13 @@ def _workloads(arguments: argparse.Namespace, cluster: Cluster) -> list[Workload
     ranks, on_gpu = cluster.ranks, cluster.device.type == "cuda"
     if arguments.share_of and ranks > 1:
         raise ValueError("--share-of plays a whole group in one process; run it without torchrun.")
+    if arguments.share_of and arguments.suspend:
+        raise ValueError("--suspend needs real ranks, so it does not go with --share-of.")
     tokens, hidden = (4096, 7168) if on_gpu else (256, 512)
     experts = 8 * arguments.share_of if arguments.share_of else round_up(32, ranks)
     usual = Workload(tokens, hidden, experts, 8, _TYPES[arguments.dtype], arguments.pad_multiple)
     chosen = {name: value for name in _SHAPE_OPTIONS if (value := getattr(arguments, name))}
-    if chosen or arguments.share_of or not on_gpu:
+    if chosen or arguments.share_of or arguments.suspend or not on_gpu:
         workload = replace(usual, share_of=arguments.share_of, **chosen)
         workload.check(arguments.share_of or ranks)
         return [workload]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,6 +46,8 @@ def time_forms(
     if cluster.device.type != "cuda":
         return times
 
+    times |= _time_statistics(buffer, lambda: dispatch(x, plan, probs), cluster)
+
     # Neither drops a row.
     options = {"capacity": plan.num_rows}
     if workload.tokens <= _DECODING_TOKENS:
@@ -59,6 +63,21 @@ def time_forms(
     _require(torch.equal(y, combine(rows, plan)), "graph's tokens", cluster)
     times["static plan, dispatch and combine in one graph"] = cluster.time(graph.replay)
     return times
+
+
+def _time_statistics(
+    buffer: Buffer, call: Callable[[], object], cluster: Cluster
+) -> dict[str, float]:
+    """In turns, as the difference is smaller than the card's drift."""
+    backend: Any = buffer._exchange.backend
+    counters, times = backend.guards.counters, []
+    for address in (0, counters) * 3:
+        backend.guards.counters = address
+        times.append(cluster.time(call))
+    return {
+        "dispatch, plan reused, with the movers' statistics": statistics.median(times[1::2]),
+        "the same without": statistics.median(times[::2]),
+    }
 
 
 def _near(found: Tensor, rows: Tensor) -> bool:

@@ -9,17 +9,43 @@ from .workload import Workload
 
 
 @dataclass
+class Suspension:
+    suspend_milliseconds: float
+    resume_milliseconds: float
+    share_freed: float | None  # of `nbytes`, by the driver's count
+
+    def line(self) -> str:
+        times = (self.suspend_milliseconds, self.resume_milliseconds)
+        line = "  suspend: {:.1f} ms, resume: {:.1f} ms, together {:.1f} ms.".format(
+            *times, sum(times)
+        )
+        if self.share_freed is None:
+            return line
+        return f"{line} The driver gets back {self.share_freed:.1%} of buffer.nbytes."
+
+
+@dataclass
 class Section:
     workload: Workload
     times: dict[str, dict[str, float]] = field(default_factory=dict)  # contender, step: us
     forms: dict[str, float] = field(default_factory=dict)  # our other forms: us
     skipped: dict[str, str] = field(default_factory=dict)  # contender: why
+    suspension: Suspension | None = None
     buffer_bytes: int = 0
     nodes: int = 1
     copy_microseconds: float | None = None
     copy_gigabytes_per_second: float | None = None
 
     def lines(self) -> list[str]:
+        lines = [self.suspension.line()] if self.suspension else self._table()
+        nodes = f" The ranks form {self.nodes} nodes." if self.nodes > 1 else ""
+        return [
+            self.workload.title(),
+            *lines,
+            f"  buffer.nbytes: {self.buffer_bytes / 1e6:,.1f} MB.{nodes}",
+        ]
+
+    def _table(self) -> list[str]:
         steps = list(next(iter(self.times.values())))
         slowest = max(max(times.values()) for times in self.times.values())
         widths = [max(len(step), len(f"{slowest:,.1f}"), 8) + 3 for step in steps]
@@ -27,7 +53,7 @@ class Section:
         def row(name: str, cells: list[str]) -> str:
             return f"  {name:20}" + "".join(map(str.rjust, cells, widths))
 
-        lines = [self.workload.title(), row("", steps)]
+        lines = [row("", steps)]
         for name, times in self.times.items():
             lines.append(row(name, [f"{times[step]:,.1f}" for step in steps]))
         lines += [f"  {name:20}   ({reason})" for name, reason in self.skipped.items()]
@@ -37,8 +63,7 @@ class Section:
                 f"  A local copy of as many bytes: {self.copy_microseconds:,.1f} us, "
                 f"{self.copy_gigabytes_per_second:,.0f} GB/s read plus written."
             )
-        nodes = f" The ranks form {self.nodes} nodes." if self.nodes > 1 else ""
-        return [*lines, f"  buffer.nbytes: {self.buffer_bytes / 1e6:,.1f} MB.{nodes}"]
+        return lines
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

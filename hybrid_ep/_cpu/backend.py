@@ -19,7 +19,6 @@ from .tables import CpuTables
 
 class CpuBackend:
     def __init__(self, settings: Settings, windows: Windows) -> None:
-        self._position = settings.position
         self.windows = windows
         self.failure = Failure()
         self.misrouting = Misrouting()
@@ -34,8 +33,11 @@ class CpuBackend:
         return SharedMemory()
 
     @torch.inference_mode(False)
-    def view_window(self) -> Tensor:
-        return view(self.windows.address(self._position), torch.uint8, self.windows.nbytes)
+    def view(self, address: int, nbytes: int) -> Tensor:
+        return view(address, torch.uint8, nbytes)
+
+    def must_stay_mapped(self) -> bool:
+        return False
 
     def begin(self, tables: CpuTables | None, host_waits: bool = False) -> None:
         """There are no streams to order."""

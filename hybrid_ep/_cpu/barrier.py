@@ -8,10 +8,13 @@ import time
 
 from torch import Tensor
 
+from .._cargo import Cargo
 from .._failure import ABANDONED, MISMATCH, RAIL_MISMATCH, TIMEOUT, Failure, RankSet
 from .._limits import MAX_NODE_SIZE
 from .._settings import Settings
 from .._window import Windows
+from .cargo import poison_cargo_if_failed
+from .meter import Metered
 from .tables import CpuTables
 
 _TIMED_OUT, _LEFT = 1, 2  # `GaveUp`
@@ -24,6 +27,7 @@ class _Mailbox(ctypes.Structure):
         ("plan", ctypes.c_uint64),
         ("done", ctypes.c_uint64),
         ("gave_up", ctypes.c_uint64),
+        ("spoiled", ctypes.c_uint64),
         ("missing", RankSet),
     )
 
@@ -44,8 +48,9 @@ class _Note(ctypes.Structure):
     )
 
 
-class CpuBarrier:
+class CpuBarrier(Metered):
     def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
+        super().__init__(settings, windows)
         self._rank = rank = settings.position
         self._nodes = settings.nodes
         self._timeout = settings.timeout
@@ -79,8 +84,20 @@ class CpuBarrier:
                 self._differ(MISMATCH, peer, signature, plan, box)
                 return
 
-    def done(self) -> None:
-        if not self._failure.kind:
+    def lend(self, signature: int) -> None:
+        self.wait_done(signature)
+        if self._failure.kind:
+            self._tell_peers("spoiled", 1, missing=self._failure.missing)
+            self._fence()  # the flags, before the fill
+
+    def done(self, signature: int = 0, cargo: Cargo | None = None) -> None:
+        if self._failure.kind:
+            return
+        self._fence()  # this rank's reads, before those of the flags
+        if cargo and (lenders := [peer for peer, box in self._inboxes.items() if box.spoiled]):
+            self._give_up_with(lenders[0], signature)
+            poison_cargo_if_failed(cargo, self._failure)
+        else:
             self._tell_peers("done", self.epoch)
 
     def leave(self, signature: int) -> None:
@@ -93,9 +110,15 @@ class CpuBarrier:
         self._notes(notes)[:] = [_Note(signature, _identity(tables), number)] * self._nodes
         self._failure.operations = (self._control.notes + 1) // 2
         self._failure.pulse = time.monotonic_ns()
+        if self._control.notes % 2:
+            self._counters.began = self._counters.stepped = time.monotonic_ns()
 
     def compare(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
         arrived, plan = self._notes(notes), _identity(tables)
+        if self._control.notes % 2 and not self._failure.kind:
+            waited = time.monotonic_ns() - self._counters.stepped
+            self._counters.wait_ns += waited
+            self._counters.rail_wait_ns += waited
         if self._failure.abandon or any(note.number != self._control.notes for note in arrived):
             self.leave(signature)
         for node, note in enumerate(arrived):
@@ -103,8 +126,10 @@ class CpuBarrier:
                 self._tell_peers("gave_up", _LEFT, missing=RankSet.of([self._rank]))
                 self._differ(RAIL_MISMATCH, node, signature, plan, note)
 
-    def rest(self) -> None:
+    def rest(self, network_bytes: int) -> None:
         self._failure.pulse = 0
+        self._counters.span_ns += time.monotonic_ns() - self._counters.began
+        self._counters.network_bytes += network_bytes
 
     def _notes(self, notes: Tensor) -> ctypes.Array[_Note]:
         return (_Note * self._nodes).from_address(notes.data_ptr())
@@ -121,6 +146,10 @@ class CpuBarrier:
         self._tell_peers("gave_up", why, missing=self._failure.missing)
         self._fail(ABANDONED if why == _LEFT else TIMEOUT, self._rank, signature)
 
+    def _give_up_with(self, quitter: int, signature: int) -> None:
+        self._failure.missing = self._inboxes[quitter].missing
+        self._fail(TIMEOUT, quitter, signature)
+
     def _tell_peers(self, flag: str, value: int, **fields: object) -> None:
         for box in self._outboxes:
             for name, field in fields.items():
@@ -131,8 +160,10 @@ class CpuBarrier:
 
     def _await(self, flag: str, epoch: int, signature: int) -> bool:
         start, pause = time.monotonic(), 1e-5
+        missing: list[int] = []
         while True:
             waited = time.monotonic() - start
+            self._count_wait(missing)
             reasons = {peer: box.gave_up for peer, box in self._inboxes.items()}
             self._fence()  # a peer's giving up, before its last flags
             missing = [peer for peer, box in self._inboxes.items() if getattr(box, flag) < epoch]
@@ -143,8 +174,7 @@ class CpuBarrier:
                 if why == _TIMED_OUT or (why == _LEFT and peer in missing)
             ]
             if quitters:
-                self._failure.missing = self._inboxes[quitters[0]].missing
-                self._fail(TIMEOUT, quitters[0], signature)
+                self._give_up_with(quitters[0], signature)
                 return False
             if not missing:
                 return True
@@ -156,6 +186,14 @@ class CpuBarrier:
                 return False
             time.sleep(pause)
             pause = min(1.5 * pause, 2e-3)
+
+    def _count_wait(self, missing: list[int]) -> None:
+        """The time since the last look, when these were missing."""
+        counters, now = self._counters, time.monotonic_ns()
+        for peer in missing:
+            counters.waited_for_ns[peer] += now - counters.stepped
+        counters.wait_ns += now - counters.stepped if missing else 0
+        counters.stepped = now
 
     def _fail(self, kind: int, peer: int, signature: int) -> None:
         self._failure.peer, self._failure.signature = peer, signature

@@ -36,7 +36,7 @@ def loaded(cargo: Cargo) -> Tensor:
     return wire
 
 
-def has_failed(cargo: Cargo, failure: Failure) -> bool:
+def poison_cargo_if_failed(cargo: Cargo, failure: Failure) -> bool:
     return poison_if_failed(failure, cargo.rows, cargo.row_scales, cargo.row_probs, cargo.dots)
 
 

@@ -11,19 +11,21 @@ from .._layout import window_pitch
 from .._settings import Settings
 from .._window import Windows
 from . import rows as move
-from .cargo import has_failed, load, loaded, unload, zero_idle_rows
+from .cargo import load, loaded, poison_cargo_if_failed, unload, zero_idle_rows
 from .memory import view
+from .meter import Metered, mover
 from .rows import INTEGERS, bits, poison_if_failed
 from .tables import CpuTables
 
 
-class CpuMovers:
+class CpuMovers(Metered):
     def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
+        super().__init__(settings, windows)
         self._rank = settings.rank
         self._windows = windows
         self._failure = failure
 
-    @torch.no_grad()
+    @mover
     def stage(self, tables: CpuTables, cargo: Cargo) -> None:
         if self._failure.kind:
             return
@@ -34,11 +36,12 @@ class CpuMovers:
             staged = bits(probs)[tables.cells.clamp(min=0)]
             self._scalars(self._rank, tables, probs)[:tokens, : staged.shape[1]] = staged
 
-    @torch.no_grad()
+    @mover
     def pull(self, tables: CpuTables, cargo: Cargo) -> None:
-        if has_failed(cargo, self._failure):
+        if poison_cargo_if_failed(cargo, self._failure):
             return
         zero_idle_rows(cargo, tables)
+        self._delivered(tables, cargo)
         probs, row_probs = cargo.probs, cargo.row_probs
         for source, routes in enumerate(tables.arrivals):
             arrivals, own = routes.kept(), source == self._rank
@@ -51,7 +54,7 @@ class CpuMovers:
             else:
                 bits(row_probs)[arrivals.rows] = self._scalars(source, tables, probs)[at]
 
-    @torch.no_grad()
+    @mover
     def push(
         self, tables: CpuTables, rows: Tensor, weights: Tensor | None, row_probs: Tensor | None
     ) -> None:
@@ -67,7 +70,7 @@ class CpuMovers:
                     row_probs, arrivals
                 )
 
-    @torch.no_grad()
+    @mover
     def sum_slots(
         self,
         tables: CpuTables,
@@ -79,6 +82,7 @@ class CpuMovers:
     ) -> None:
         if poison_if_failed(self._failure, y, probs):
             return
+        self._counters.calls += 1
         own, slots = tables.arrivals[self._rank], self._slots(self._rank, tables, rows)
         slots_per_token = tables.layout.slots_per_token
         move.sum_slots(rows, weights, own, slots, tables.slots_used, slots_per_token, y)

@@ -12,6 +12,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from .._errors import HybridEPError
 from .._failure import Failure, Misrouting
 from .._layout import Layout
 from .._settings import Settings
@@ -19,13 +20,14 @@ from .._tables import Counts, Demand, Request
 from .._window import Windows
 from .barrier import CpuBarrier
 from .memory import view
+from .meter import Metered
 from .routes import merge, read_routes, visits
 from .tables import Arrivals, CpuTables
 
 _SUMMARY_WORDS = 6  # a `Demand`, and the shape of what is published
 
 
-class CpuPlanner:
+class CpuPlanner(Metered):
     def __init__(
         self,
         settings: Settings,
@@ -34,6 +36,7 @@ class CpuPlanner:
         failure: Failure,
         misrouting: Misrouting,
     ) -> None:
+        super().__init__(settings, windows)
         self._settings = settings
         self._windows = windows
         self._barrier = barrier
@@ -67,6 +70,7 @@ class CpuPlanner:
         if self._failure.kind:
             none = torch.zeros(settings.local_experts, dtype=torch.int64, device="cpu")
             return Counts(none, none.clone(), none.int(), none.any())
+        self._counters.calls += 1
         node = range(settings.node_size)
         summaries = [self._summary(source, layout).tolist() for source in node]
         tables.demand = merge([Demand(*summary[:4]) for summary in summaries])
@@ -94,7 +98,13 @@ class CpuPlanner:
 
     def unpack(self, packed: Tensor, request: Request, layout: Layout) -> CpuTables:
         with torch._C._DisableTorchDispatch():
-            return self._packed[int(packed)]
+            tables = self._packed.get(int(packed))
+        if tables is None:
+            raise HybridEPError(
+                "On the CPU, a compiled graph's plan does not survive being copied, as offloading "
+                "saved tensors does. Make the plan outside the graph, and keep it."
+            )
+        return tables
 
     def _lay_out_rows(self, tables: CpuTables, arrivals: list[Arrivals]) -> Counts:
         request, blocks = tables.request, torch.cat([part.blocks for part in arrivals])

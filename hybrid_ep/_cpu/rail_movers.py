@@ -14,21 +14,23 @@ from .._rounds import Round
 from .._settings import Settings
 from .._window import Windows
 from . import rows as move
-from .cargo import has_failed, load, unload, zero_idle_rows
+from .cargo import load, poison_cargo_if_failed, unload, zero_idle_rows
 from .memory import view
+from .meter import Metered, mover
 from .rail_planner import bank_order
 from .rows import INTEGERS, bits, poison_if_failed
 from .tables import Arrivals, CpuTables
 
 
-class CpuRailMovers:
+class CpuRailMovers(Metered):
     def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
+        super().__init__(settings, windows)
         self._settings = settings
         self._position = settings.position
         self._windows = windows
         self._failure = failure
 
-    @torch.no_grad()
+    @mover
     def stage(self, tables: CpuTables, this: Round, pitch: int, cargo: Cargo) -> None:
         if self._failure.kind:
             return
@@ -40,19 +42,20 @@ class CpuRailMovers:
                     bits(probs)[cells.clamp(min=0)]
                 )
 
-    @torch.no_grad()
+    @mover
     def pull(self, tables: CpuTables, this: Round, pitch: int, cargo: Cargo) -> None:
-        if has_failed(cargo, self._failure):
+        if poison_cargo_if_failed(cargo, self._failure):
             return
         if this.number == 0:
             zero_idle_rows(cargo, tables)
+            self._delivered(tables, cargo)
         for _, routes, bank in self._relays(tables, this, pitch):
             unload(cargo, bank, arrivals := routes.kept())
             if (row_probs := cargo.row_probs) is not None:
                 tails = _tails(bank, tables, cargo.token_bytes, row_probs)
                 bits(row_probs)[arrivals.rows] = tails[arrivals.tokens, arrivals.columns]
 
-    @torch.no_grad()
+    @mover
     def push(
         self,
         tables: CpuTables,
@@ -71,7 +74,7 @@ class CpuRailMovers:
                 tails = _tails(bank, tables, rows.shape[1] * rows.itemsize, row_probs)
                 tails[arrivals.tokens, arrivals.columns] = move.returned_probs(row_probs, arrivals)
 
-    @torch.no_grad()
+    @mover
     def sum_slots(
         self, tables: CpuTables, this: Round, pitch: int, rows: Tensor, weights: Tensor | None
     ) -> None:
@@ -89,12 +92,13 @@ class CpuRailMovers:
             _rows(bank, rows),
         )
 
-    @torch.no_grad()
+    @mover
     def sum_nodes(
         self, tables: CpuTables, this: Round, pitch: int, y: Tensor, probs: Tensor | None
     ) -> None:
         if poison_if_failed(self._failure, y, probs):
             return
+        self._counters.calls += this.last
         mine, sums = (
             slice(this.first_token, this.first_token + this.tokens),
             move.new_sums(this.tokens, y),

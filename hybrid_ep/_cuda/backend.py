@@ -18,17 +18,19 @@ from .._errors import HybridEPError
 from .._failure import Failure, Misrouting
 from .._settings import Settings
 from .._window import Windows
+from . import interrupts
 from .barrier import CudaBarrier
 from .movers import CudaMovers
 from .planner import CudaPlanner
 from .rail_movers import CudaRailMovers
 from .rail_planner import CudaRailPlanner
+from .structs import Guards
 from .tables import CudaTables
 
 
 class CudaBackend:
     def __init__(self, settings: Settings, windows: Windows) -> None:
-        self._device, self._position = settings.device, settings.position
+        self._device, self._nodes = settings.device, settings.nodes
         self.windows = windows
         with _starting_on(self._device):
             # From torch's pool: freeing pinned memory ourselves would wait for the device.
@@ -43,11 +45,14 @@ class CudaBackend:
             )
             # The watchdog's threads hold the record, and may outlive the rest.
             self.failure.memory = self._pinned
+            if settings.ranks > 1:
+                self.failure.interrupts = interrupts.count_address()
             self.barrier = CudaBarrier(settings, queue, windows, self.failure)
             self.planner = CudaPlanner(settings, queue, windows, self.failure, self.misrouting)
-            self.movers = CudaMovers(settings, queue, windows)
+            self.guards = Guards(settings, windows)
+            self.movers = CudaMovers(settings, queue, windows, self.guards)
             self.rail_planner = CudaRailPlanner(settings, queue, self.planner)
-            self.rail_movers = CudaRailMovers(settings, queue, windows)
+            self.rail_movers = CudaRailMovers(settings, queue, windows, self.guards)
 
     @staticmethod
     def open_memory(device: torch.device) -> _C.Memory:
@@ -55,9 +60,8 @@ class CudaBackend:
             return _Memory(device.index)
 
     @torch.inference_mode(False)
-    def view_window(self) -> Tensor:
-        data = (self.windows.address(self._position), False)
-        array = {"shape": (self.windows.nbytes,), "typestr": "|u1", "data": data, "version": 2}
+    def view(self, address: int, nbytes: int) -> Tensor:
+        array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=self._device)
 
     def begin(self, tables: CudaTables | None, host_waits: bool = False) -> None:
@@ -82,7 +86,7 @@ class CudaBackend:
             return None
         # NCCL registers a captured transfer's memory, and some versions take it for one allocation.
         grown = tables.layout.banks and tables.layout.nbytes > self.windows.first_nbytes
-        if grown and os.environ.get("NCCL_GRAPH_REGISTER") != "0":
+        if grown and _nccl_registers():
             return (
                 "Between nodes, an exact plan made after the buffer has grown cannot be captured "
                 "safely. Build the buffer with enough max_tokens and top_k, or start the job "
@@ -92,6 +96,9 @@ class CudaBackend:
 
     def end(self) -> None:
         self.queue.end()
+
+    def must_stay_mapped(self) -> bool:
+        return self._nodes > 1 and self.queue.was_captured and _nccl_registers()
 
     def wait_idle(self, seconds: float) -> bool:
         deadline, pause = time.monotonic() + seconds, 1e-5
@@ -113,6 +120,10 @@ class CudaBackend:
         if whole_device or self.queue.was_captured:
             # A graph's replays pass no event of ours.
             torch.cuda.synchronize(self._device)
+
+
+def _nccl_registers() -> bool:
+    return os.environ.get("NCCL_GRAPH_REGISTER") != "0"
 
 
 def _choose_sms(settings: Settings) -> int:

@@ -7,9 +7,12 @@ import ctypes
 from torch import Tensor
 
 from .. import _C
+from .._cargo import Cargo
+from .._counters import COUNTERS_OFFSET
 from .._failure import Failure
 from .._settings import Settings
 from .._window import Windows
+from .structs import NO_SPAN, span_of
 from .tables import CudaTables
 
 
@@ -21,7 +24,13 @@ class CudaBarrier:
         timeout_ns = int(min(settings.timeout * 1e9, 2**62))
         address = ctypes.addressof(failure)
         place = (windows.base, settings.position, settings.node_size)
-        self._setup = (*place, timeout_ns, address, settings.nodes)
+        self._setup = (
+            *place,
+            timeout_ns,
+            address,
+            settings.nodes,
+            windows.address(settings.position, COUNTERS_OFFSET),
+        )
 
     def wait_done(self, signature: int) -> None:
         self._queue.wait_done(self._setup, signature, 0)
@@ -29,8 +38,12 @@ class CudaBarrier:
     def ready(self, signature: int, tables: CudaTables | None) -> None:
         self._queue.ready(self._setup, signature, _identity(tables))
 
-    def done(self) -> None:
-        self._queue.done(self._setup, 0, 0)
+    def lend(self, signature: int) -> None:
+        self._queue.lend(self._setup, signature, 0)
+
+    def done(self, signature: int = 0, cargo: Cargo | None = None) -> None:
+        spans = NO_SPAN * 2 if cargo is None else span_of(cargo.rows) + span_of(cargo.row_scalars)
+        self._queue.done(self._setup, signature, spans)
 
     def leave(self, signature: int) -> None:
         self._queue.leave(self._setup, signature, 0)
@@ -41,8 +54,8 @@ class CudaBarrier:
     def compare(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
         self._queue.compare(self._setup, signature, _identity(tables), notes.data_ptr())
 
-    def rest(self) -> None:
-        self._queue.rest(self._setup, 0, 0)
+    def rest(self, network_bytes: int) -> None:
+        self._queue.rest(self._setup, network_bytes)
 
 
 def _identity(tables: CudaTables | None) -> int:

@@ -17,8 +17,8 @@ from .structs import (
     PUSH_PROBS,
     RETURN_PROBS,
     STAGE_PROBS,
+    Guards,
     Pair,
-    guard_of,
     matrix_of,
     padding_of,
     row_bytes_of,
@@ -29,12 +29,14 @@ from .tables import CudaTables
 
 
 class CudaMovers:
-    def __init__(self, settings: Settings, queue: _C.Queue, windows: Windows) -> None:
+    def __init__(
+        self, settings: Settings, queue: _C.Queue, windows: Windows, guards: Guards
+    ) -> None:
         self._queue = queue
-        self._scatter = Scatter(settings, queue, windows)
+        self._scatter = Scatter(queue, guards)
         self._first_window = windows.base
         self._own_window = windows.address(settings.position)
-        self._guard = guard_of(settings, windows)
+        self._guard = guards
 
     def stage(self, tables: CudaTables, cargo: Cargo) -> None:
         offset, pitch = cargo.staging(tables.layout)
@@ -45,6 +47,7 @@ class CudaMovers:
     def pull(self, tables: CudaTables, cargo: Cargo) -> None:
         offset, pitch = cargo.staging(tables.layout)
         self._scatter.pull(
+            tables,
             cargo,
             visits_of(tables, tables.pulls, tables.pull_bounds),
             None,
@@ -68,7 +71,7 @@ class CudaMovers:
             TYPE_CODES[rows.dtype],
             weights_of(weights),
             _probs(PUSH_PROBS, tables, None, row_probs, self._first_window),
-            self._guard(None, None),
+            self._guard(),
         )
 
     def sum_slots(
@@ -91,7 +94,7 @@ class CudaMovers:
             TYPE_CODES[rows.dtype],
             weights_of(weights),
             _probs(RETURN_PROBS, tables, probs, row_probs, self._own_window),
-            self._guard(y, probs),
+            self._guard(y, probs, calls=1),
         )
 
 

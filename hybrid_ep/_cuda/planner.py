@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._counters import COUNTERS_OFFSET
 from .._failure import Failure, Misrouting
 from .._layout import Layout
 from .._settings import Settings
@@ -36,6 +37,7 @@ class CudaPlanner:
         self._queue = queue
         self._windows = windows
         self._failure = ctypes.addressof(failure)
+        self._counters = windows.address(settings.position, COUNTERS_OFFSET)
         self._misrouting = ctypes.addressof(misrouting)
         words = _REPORT_WORDS + settings.local_experts
         self._pinned = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -89,12 +91,12 @@ class CudaPlanner:
                 context,
                 self._held_back,
                 (tables.cells, tables.terms),
-                (*fields, overflowed.data_ptr(), self._misrouting, 0, 0),
+                (*fields, overflowed.data_ptr(), self._misrouting, 0, 0, self._counters),
                 _fill_fields(tables, static_space(self._settings, request)),
             )
             return Counts(real, padded, offsets, overflowed)
         self._ticket += 1
-        self._queue.count_rows(context, (*fields, 0, 0, self._report, self._ticket))
+        self._queue.count_rows(context, (*fields, 0, 0, self._report, self._ticket, self._counters))
         # Whatever the host does after its wait leaves the device idle. So fill the tables now, at
         # about the size of recent plans; `fill` does it again if that proves too small.
         self._fill(tables, self._likely_rows, self._likely_visits)

@@ -23,9 +23,9 @@ from .structs import (
     PUSH_PROBS,
     RETURN_PROBS,
     STAGE_PROBS,
+    Guards,
     Pair,
     Table,
-    guard_of,
     matrix_of,
     padding_of,
     row_bytes_of,
@@ -36,12 +36,14 @@ from .tables import CudaTables
 
 
 class CudaRailMovers:
-    def __init__(self, settings: Settings, queue: _C.Queue, windows: Windows) -> None:
+    def __init__(
+        self, settings: Settings, queue: _C.Queue, windows: Windows, guards: Guards
+    ) -> None:
         self._queue = queue
-        self._scatter = Scatter(settings, queue, windows)
+        self._scatter = Scatter(queue, guards)
         self._first_rows = windows.address(0, BANKS_OFFSET)
         self._own_rows = windows.address(settings.position, BANKS_OFFSET)
-        self._guard = guard_of(settings, windows)
+        self._guard = guards
 
     def stage(self, tables: CudaTables, this: Round, pitch: int, cargo: Cargo) -> None:
         probs = self._own_probs(STAGE_PROBS, tables, this, pitch, cargo.token_bytes, cargo.probs)
@@ -50,6 +52,7 @@ class CudaRailMovers:
 
     def pull(self, tables: CudaTables, this: Round, pitch: int, cargo: Cargo) -> None:
         self._scatter.pull(
+            tables,
             cargo,
             visits_of(tables, tables.pulls, tables.pull_bounds, this.number),
             _relayed(self._own_rows, tables, this, pitch),
@@ -80,7 +83,7 @@ class CudaRailMovers:
             TYPE_CODES[rows.dtype],
             weights_of(weights),
             self._relayed_probs(PUSH_PROBS, tables, this, pitch, row_bytes_of(rows), row_probs),
-            self._guard(None, None),
+            self._guard(),
         )
 
     def sum_slots(
@@ -97,7 +100,7 @@ class CudaRailMovers:
             TYPE_CODES[rows.dtype],
             weights_of(weights),
             (),
-            self._guard(None, None),
+            self._guard(),
         )
 
     def sum_nodes(
@@ -113,7 +116,7 @@ class CudaRailMovers:
             TYPE_CODES[y.dtype],
             NONE,
             self._own_probs(RETURN_PROBS, tables, this, pitch, row_bytes_of(y), probs),
-            self._guard(y, probs) if this.last else self._guard(None, None),
+            self._guard(y, probs, calls=1) if this.last else self._guard(),
         )
 
     def _own_probs(

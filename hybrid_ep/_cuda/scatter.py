@@ -5,33 +5,32 @@ from __future__ import annotations
 from .. import _C
 from .._cargo import Cargo
 from .._layout import scales_offset
-from .._settings import Settings
 from .._signature import TYPE_CODES
-from .._window import Windows
 from .structs import (
     NO_PADDING,
     NO_SPAN,
     NONE,
+    Guards,
     Padding,
     Pair,
     Table,
-    guard_of,
     matrix_of,
     row_bytes_of,
     span_of,
     weights_of,
 )
+from .tables import CudaTables
 
 
 class Scatter:
-    def __init__(self, settings: Settings, queue: _C.Queue, windows: Windows) -> None:
+    def __init__(self, queue: _C.Queue, guards: Guards) -> None:
         self._queue = queue
-        self._guard = guard_of(settings, windows)
+        self._guard = guards
 
     def stage(
         self, cargo: Cargo, table: Table, first_token: int, to: Pair, probs: tuple[int, ...]
     ) -> None:
-        x, scales, guard = cargo.x, cargo.scales, self._guard(None, None)
+        x, scales, guard = cargo.x, cargo.scales, self._guard()
         places, value_bytes = (table, matrix_of(x, first_token), NONE, to), cargo.value_bytes
         if cargo.quantises:
             form = (TYPE_CODES[x.dtype], x.shape[1], False, False, *_behind(to, cargo), *NO_SPAN)
@@ -46,6 +45,7 @@ class Scatter:
 
     def pull(
         self,
+        tables: CudaTables,
         cargo: Cargo,
         table: Table,
         own_bank: Pair | None,
@@ -59,8 +59,8 @@ class Scatter:
         x, rows, row_scales = cargo.x, cargo.rows, cargo.row_scales
         own = own_bank or matrix_of(x)
         common = (table, own, windows, matrix_of(rows), row_bytes_of(rows), padding)
-        scalars = cargo.row_probs if cargo.weights is None else cargo.dots
-        guard = self._guard(rows, scalars) if last else self._guard(None, None)
+        counted = (cargo.is_call, tables.real_rows if cargo.is_forward else 0)
+        guard = self._guard(rows, cargo.row_scalars, *counted) if last else self._guard()
         if cargo.weights is not None:
             saved = NONE if cargo.saved_rows is None else matrix_of(cargo.saved_rows)
             form = (TYPE_CODES[x.dtype], weights_of(cargo.weights), saved, weights_of(cargo.dots))
@@ -75,7 +75,7 @@ class Scatter:
         if cargo.scales is not None and row_scales is not None:
             own = matrix_of(cargo.scales) if own_bank is None else _behind(own_bank, cargo)
             places = (table, own, _behind(windows, cargo), matrix_of(row_scales))
-            guard = self._guard(row_scales if last else None, None)
+            guard = self._guard(row_scales if last else None)
             self._queue.scatter_rows(*places, row_bytes_of(row_scales), padding, (), guard)
 
 

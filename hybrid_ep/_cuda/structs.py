@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from .. import _C
+from .._counters import COUNTERS_OFFSET
 from .._settings import Settings
 from .._signature import TYPE_CODES, poison_byte
 from .._window import Windows
@@ -46,17 +45,28 @@ def visits_of(tables: CudaTables, items: int, bounds: int, round_number: int = 0
 def span_of(result: Tensor | None) -> tuple[int, int, int]:
     if result is None:
         return NO_SPAN
-    if result.is_contiguous():
+    if result.is_contiguous() and not result.storage_offset():
         return result.data_ptr(), result.nbytes, poison_byte(result.dtype)
     whole = result.untyped_storage()  # of which these are some columns
     return whole.data_ptr(), whole.nbytes(), poison_byte(result.dtype)
 
 
-def guard_of(
-    settings: Settings, windows: Windows
-) -> Callable[[Tensor | None, Tensor | None], Guard]:
-    """Makes the guard of a mover with these results."""
-    if settings.ranks == 1:
-        return lambda rows, scalars: (0, 0, 0, 0, 0, 0, 0)
-    failed = windows.address(settings.position, _C.FAILED_OFFSET)
-    return lambda rows, scalars: (failed, *span_of(rows), *span_of(scalars))
+class Guards:
+    """Makes the movers' `Guard`s."""
+
+    def __init__(self, settings: Settings, windows: Windows) -> None:
+        self.counters = windows.address(settings.position, COUNTERS_OFFSET)
+        has_peers = settings.ranks > 1
+        self._failed = windows.address(settings.position, _C.FAILED_OFFSET) if has_peers else 0
+
+    def __call__(
+        self,
+        rows: Tensor | None = None,
+        scalars: Tensor | None = None,
+        calls: int = 0,
+        real_rows: int = 0,
+    ) -> Guard:
+        """For a mover that completes these results, and so many calls."""
+        if not self._failed:
+            return 0, 0, 0, 0, 0, 0, 0, self.counters, calls, real_rows
+        return self._failed, *span_of(rows), *span_of(scalars), self.counters, calls, real_rows

@@ -26,6 +26,7 @@ class CudaTables(Tables):
     pull_bounds: int = 0
     push_bounds: int = 0
     idle_bounds: int = 0
+    real_rows: int = 0
 
     # This rank as a source in its node; among several nodes, as a relay.
     cells: int = 0
@@ -55,7 +56,8 @@ class CudaTables(Tables):
         self.idle_bounds = self.push_bounds + step
         own = 4 * tokens * self.width
         published = 4 * self.layout.routes if banks else own
-        self.cells = self.idle_bounds + 12
+        self.real_rows = self.idle_bounds + 12
+        self.cells = self.real_rows + 4
         self.terms = self.cells + published
         if banks:
             self.own_cells = self.terms + published
@@ -98,7 +100,7 @@ def route_width(request: Request, layout: Layout) -> int:
 def source_length(tokens: int, width: int, layout: Layout) -> int:
     banks = layout.banks
     routes = 2 * layout.routes + 3 * tokens * width if banks else 2 * tokens * width
-    return round_up(2 + 3 * (1 + (banks.rounds if banks else 1)) + 3 + routes, 4)
+    return round_up(2 + 3 * (1 + (banks.rounds if banks else 1)) + 4 + routes, 4)
 
 
 def static_space(settings: Settings, request: Request) -> Space:

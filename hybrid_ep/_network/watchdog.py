@@ -12,6 +12,7 @@ from .roll_call import RollCall
 
 _TICK_SECONDS = 0.05
 _CLOSING_SECONDS = 2.0
+_INTERRUPTIBLE_SECONDS = 1.0  # `kInterruptibleNs` in csrc/kernels/barrier.cu
 
 
 class Watchdog:
@@ -48,7 +49,7 @@ class Watchdog:
     def _watch(self) -> bool:
         """Until the buffer is closed (True) or has failed."""
         failure = self._failure
-        pulse, since, next_prompt = 0, 0.0, 0.0
+        pulse, since, next_prompt, interrupts = 0, 0.0, 0.0, 0
         while True:
             closing = self._closing.wait(_TICK_SECONDS)
             if failure.kind or failure.abandon:
@@ -57,10 +58,14 @@ class Watchdog:
                 return True
             if not pulse or failure.pulse != pulse:
                 pulse, since, next_prompt = failure.pulse, time.monotonic(), _TICK_SECONDS
+                interrupts = failure.count_interrupts()
                 continue
             waited = time.monotonic() - since
             # Read again: being preempted just now must not look like a timeout.
             if waited > self._timeout and failure.pulse == pulse:
+                return False
+            if waited > _INTERRUPTIBLE_SECONDS and failure.count_interrupts() > interrupts:
+                self._roll_call.leave()
                 return False
             if waited >= next_prompt:
                 self._roll_call.prompt()

@@ -61,6 +61,7 @@ for backend in ("cuda-bulk", "cuda-plain"):
             group, plan = check_case(me, case, case.buffer(me, num_sms=2, timeout=600))
             check_quantised(me, group, plan)
             check_given_scales(me, group, plan, *FORMATS["NVFP4"])
+        buffer.input_tensor(3).zero_()
         plan = buffer.plan(torch.arange(6, device=device).view(3, 2) % (2 * me.size))
         rows, _ = hybrid_ep.dispatch(torch.ones(3, 8 * (1 + me.rank), device=device), plan)
         assert rows.isnan().all()

@@ -1,0 +1,13 @@
+// Python hears of Ctrl-C only when its main thread runs, which it cannot while it waits for a
+// device that is waiting for a peer. So the signal is also counted where the barrier can see it.
+#pragma once
+
+#include <cstdint>
+
+namespace hybrid_ep {
+
+// From now on SIGINT adds one to the word at `address`, and then goes to the handler that it had.
+// Once in a process. A handler that is set later replaces both.
+void count_interrupts(uint64_t address);
+
+}  // namespace hybrid_ep
