@@ -143,7 +143,11 @@ void bind_memory(py::module_& module) {
       .def("unmap", &Memory::unmap, unlocked)
       .def("write", &Memory::write, unlocked)
       .def("read", [](const Memory& self, uint64_t address, size_t bytes) {
-        return py::bytes(self.read(address, bytes));
+        const auto read = [&] {
+          py::gil_scoped_release release;
+          return self.read(address, bytes);
+        };
+        return py::bytes(read());
       });
 }
 

@@ -137,7 +137,10 @@ class Buffer:
         self._upkeep.check()
 
     def suspend(self) -> None:
-        """Gives the memory back until `resume`. Collective. Plans and captured graphs survive."""
+        """Gives the memory back until `resume`. Collective.
+
+        Plans and captured graphs survive. Until then, replay no graph and touch no input tensor.
+        """
         self._upkeep.suspend()
 
     def resume(self) -> None:

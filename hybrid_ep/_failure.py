@@ -42,6 +42,7 @@ class Failure(ctypes.Structure):
         ("operations", ctypes.c_uint64),
         ("pulse", ctypes.c_uint64),
         ("interrupts", ctypes.c_uint64),
+        ("interrupts_seen", ctypes.c_uint64),
     )
 
     def count_interrupts(self) -> int:

@@ -31,7 +31,7 @@ def test_every_survivor_names_a_lost_rank(backend, nodes):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_ctrl_c_ends_a_wait(backend, nodes):
     output = run_ranks(2, "tests/programs/interrupt.py", backend.split("-")[0], nodes).stdout
-    assert output.count("ended in") == 3
+    assert output.count("ended in") == 4
 
 
 @pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
@@ -117,6 +117,7 @@ class Ledger:
 
 @pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
 def test_running_out_of_memory_names_the_size_on_every_rank_and_leaks_nothing(me):
+    me.buffer().close()  # the driver opens descriptors on first use
     backend_type = hybrid_ep._buffer.find_backend(me.device)
     ledger = Ledger(backend_type.open_memory(me.device))
     me.patch(backend_type, "open_memory", staticmethod(lambda _: ledger))
@@ -150,6 +151,7 @@ def test_a_forked_worker_neither_holds_a_window_nor_tears_one_down(me):
     (from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
         try:
+            os.close(to_child)
             with pytest.raises(HybridEPError, match="forked"):
                 buffer.suspend()
             buffer.close()

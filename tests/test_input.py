@@ -157,3 +157,28 @@ def test_a_fill_after_a_timeout_is_never_a_late_readers_result(me):
     with pytest.raises(hybrid_ep.PeerTimeout) as caught:
         buffer.check()
     assert caught.value.ranks == [1]
+
+
+@pytest.mark.ranks(3, backends=ONE_MOVER)
+def test_a_spoiled_reader_is_not_blamed_for_the_lender(me):
+    _, buffer, plan, x = prepare(me)
+    movers, failure = me.movers(buffer), buffer._exchange.backend.failure
+    if me.rank == 1:
+        pull = movers.pull
+        me.patch(movers, "pull", lambda *arguments: (me.meet(), me.meet(), pull(*arguments)))
+    rows, _ = hybrid_ep.dispatch(x, plan)
+    if me.rank != 1:
+        buffer.check()
+        me.meet()
+    if me.rank == 0:
+        failure.abandon = 1  # as its exit would
+        buffer.input_tensor(len(x)).sum().item()
+    if me.rank != 1:
+        me.meet()
+    if me.rank == 2:
+        rows, _ = hybrid_ep.dispatch(x, plan)
+    if me.rank != 0:
+        assert rows.isnan().all()
+        with pytest.raises(hybrid_ep.PeerTimeout) as caught:
+            buffer.check()
+        assert caught.value.ranks == [0]

@@ -131,6 +131,7 @@ def test_the_driver_gets_the_memory_back_at_the_deepseek_v3_shape(me):
     buffer.check()
     waiting, release = os.pipe()
     if (child := os.fork()) == 0:
+        os.close(release)
         os.read(waiting, 1)
         os._exit(0)
 

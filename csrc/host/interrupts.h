@@ -7,7 +7,7 @@
 namespace hybrid_ep {
 
 // From now on SIGINT adds one to the word at `address`, and then goes to the handler that it had.
-// Once in a process. A handler that is set later replaces both.
+// A handler that is set later replaces both; if the first is put back, this may be called again.
 void count_interrupts(uint64_t address);
 
 }  // namespace hybrid_ep

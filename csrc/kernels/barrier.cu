@@ -108,9 +108,12 @@ __device__ void give_up_with(const BarrierParams& p, int quitter) {
   fail(p, kTimeout, quitter);
 }
 
-// In lane 0.
-__device__ uint64_t count_interrupts(const BarrierParams& p) {
-  return lane_id() == 0 && p.failure->interrupts ? load_acquire(p.failure->interrupts) : 0;
+// In lane 0: whether Ctrl-C has come since the host's last call, or since `before` was first set.
+__device__ bool is_interrupted(const BarrierParams& p, uint64_t& before) {
+  if (lane_id() != 0 || !p.failure->interrupts) return false;
+  const uint64_t count = load_acquire(p.failure->interrupts);
+  before = min(before, count);
+  return count > min(before, load_acquire(&p.failure->interrupts_seen));
 }
 
 // A wait's times, which are added to the counters however it ends.
@@ -167,9 +170,7 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
     }
     if (waited > kPatienceNs) {
       // A host that is waiting for the device cannot act on Ctrl-C until this wait has ended.
-      const uint64_t count = count_interrupts(p);
-      interrupts = min(interrupts, count);
-      const bool interrupted = count > interrupts && waited > kInterruptibleNs;
+      const bool interrupted = is_interrupted(p, interrupts) && waited > kInterruptibleNs;
       if (__any_sync(kAllLanes, interrupted || is_abandoned(p))) {
         leave_group(p);
         return false;
@@ -224,13 +225,14 @@ __global__ void done_kernel(const DoneParams params) {
   const Control& mine = control_of(p, p.rank);
   if (mine.failed) return;
   const auto has_spoiled = [](Mailbox& box) { return load_acquire(&box.spoiled) != 0; };
-  if (const int lender = params.rows.data ? find_peer(p, has_spoiled) : -1; lender >= 0) {
-    poison(params.rows);
-    poison(params.scalars);
-    return give_up_with(p, lender);
-  }
+  const int lender = params.rows.data ? find_peer(p, has_spoiled) : -1;
   // Orders the reads of earlier kernels before the flag that lets peers overwrite their data.
+  // Also when spoiled, or a third rank would wait for this one and blame it.
   tell_peers(p, [&](Mailbox& box) { store_release(&box.done, mine.epoch); });
+  if (lender < 0) return;
+  poison(params.rows);
+  poison(params.scalars);
+  give_up_with(p, lender);
 }
 
 __global__ void leave_kernel(const BarrierParams p) {

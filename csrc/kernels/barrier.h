@@ -47,6 +47,7 @@ struct Failure {
   uint64_t operations;           // between nodes, how many this rank has begun
   uint64_t pulse;                // and a value that changes as one goes on; 0 between them
   const uint64_t* interrupts;    // the process's count of Ctrl-C, or null
+  uint64_t interrupts_seen;      // that count at the host's last call
 };
 
 struct BarrierParams {

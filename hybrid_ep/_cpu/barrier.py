@@ -94,11 +94,11 @@ class CpuBarrier(Metered):
         if self._failure.kind:
             return
         self._fence()  # this rank's reads, before those of the flags
-        if cargo and (lenders := [peer for peer, box in self._inboxes.items() if box.spoiled]):
+        lenders = [peer for peer, box in self._inboxes.items() if box.spoiled]
+        self._tell_peers("done", self.epoch)
+        if cargo and lenders:
             self._give_up_with(lenders[0], signature)
             poison_cargo_if_failed(cargo, self._failure)
-        else:
-            self._tell_peers("done", self.epoch)
 
     def leave(self, signature: int) -> None:
         if not self._failure.kind:

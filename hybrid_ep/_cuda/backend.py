@@ -27,6 +27,8 @@ from .rail_planner import CudaRailPlanner
 from .structs import Guards
 from .tables import CudaTables
 
+_ALL_INTERRUPTS = 2**64 - 1
+
 
 class CudaBackend:
     def __init__(self, settings: Settings, windows: Windows) -> None:
@@ -47,6 +49,7 @@ class CudaBackend:
             self.failure.memory = self._pinned
             if settings.ranks > 1:
                 self.failure.interrupts = interrupts.count_address()
+            self._interruptible = bool(self.failure.interrupts)
             self.barrier = CudaBarrier(settings, queue, windows, self.failure)
             self.planner = CudaPlanner(settings, queue, windows, self.failure, self.misrouting)
             self.guards = Guards(settings, windows)
@@ -74,6 +77,10 @@ class CudaBackend:
         if self.queue.begin(stream) and (objection := self._object_to_capture(tables, host_waits)):
             self.queue.end()
             raise HybridEPError(objection)
+        if self._interruptible:
+            # A job that calls again has chosen to go on. Replaying a graph would not say so.
+            seen = _ALL_INTERRUPTS if self.queue.was_captured else self.failure.count_interrupts()
+            self.failure.interrupts_seen = seen
 
     def _object_to_capture(self, tables: CudaTables | None, host_waits: bool) -> str | None:
         if host_waits:

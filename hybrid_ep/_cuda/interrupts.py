@@ -15,11 +15,10 @@ def count_address() -> int:
     """0 if the program has a handler of its own, which may mean it to go on."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return 0
+    _C.count_interrupts(_count().data_ptr())
     return _count().data_ptr()
 
 
 @functools.cache
 def _count() -> Tensor:
-    count = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
-    _C.count_interrupts(count.data_ptr())
-    return count
+    return torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)

@@ -29,7 +29,7 @@ _ADVICE: list[tuple[type[Exception], str]] = [
         "`nvidia-smi -q -d ECC` and `dmesg` for Xid errors, and report it with this output.",
     ),
     (PeerTimeout, "Read the named ranks' own output, and run it again with NCCL_DEBUG=INFO."),
-    (torch.OutOfMemoryError, "Free the cards: it needs about 4 GB on each."),
+    (torch.OutOfMemoryError, "Free the cards: it needs up to about 16 GB on each."),
 ]
 
 

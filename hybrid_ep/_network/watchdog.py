@@ -64,7 +64,8 @@ class Watchdog:
             # Read again: being preempted just now must not look like a timeout.
             if waited > self._timeout and failure.pulse == pulse:
                 return False
-            if waited > _INTERRUPTIBLE_SECONDS and failure.count_interrupts() > interrupts:
+            interrupted = failure.count_interrupts() > min(interrupts, failure.interrupts_seen)
+            if interrupted and waited > _INTERRUPTIBLE_SECONDS:
                 self._roll_call.leave()
                 return False
             if waited >= next_prompt:

@@ -1,5 +1,6 @@
 """Rank 0 waits for a rank that never comes, and gets Ctrl-C. Its arguments: device, nodes."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -22,13 +23,24 @@ sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
 x = torch.ones(4, 8, dtype=torch.bfloat16, device=device)
 routing = torch.zeros(4, 1, dtype=torch.int64, device=device)
 x.sum().item()  # loads its kernel, which could not be done during a wait
+if device == "cuda":
+    torch.cuda._sleep(1)
+
+
+def dispatch_after_the_signal():
+    if device == "cuda":
+        torch.cuda._sleep(2 * 10**9)
+    hybrid_ep.dispatch(x, plan)[0].sum().item()
+
+
 WAITS = {
     "in plan": lambda: buffer.plan(routing),
     "in torch, for the device": lambda: hybrid_ep.dispatch(x, plan)[0].sum().item(),
+    "in torch, before the device has begun to wait": dispatch_after_the_signal,
     "in suspend": lambda: buffer.suspend(),
 }
 for place, wait in WAITS.items():
-    options = {"device": device, "ranks_per_node": 2 // int(nodes)}  # and ten minutes of patience
+    options = {"device": device, "ranks_per_node": 2 // int(nodes), "timeout": 60}
     buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, **options)
     plan = buffer.plan(routing)
     buffer.check()
@@ -41,4 +53,5 @@ for place, wait in WAITS.items():
         print("ended", place)
     dist.barrier()
     buffer.close()
+    asyncio.run(asyncio.sleep(0))  # which replaces the handler, and puts Python's back
 dist.destroy_process_group()

@@ -68,4 +68,4 @@ with tempfile.TemporaryDirectory() as folder:
         if rank == 3:
             process.kill()
         process.join()
-        assert rank == 3 or process.exitcode == 0
+    assert all(rank == 3 or process.exitcode == 0 for (rank, _), process in ranks.items())
