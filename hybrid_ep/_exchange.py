@@ -80,8 +80,8 @@ class Exchange:
             while True:
                 layout = self.layouts.latest
                 tables, routing = planner.new_tables(request, layout), routing.contiguous()
-                self.gate.unfinished = sign_plan(False, layout.max_tokens, layout.top_k)
-                protocol.publish(self.gate.unfinished, tables, routing)
+                self.gate.unfinished = signature = sign_plan(False, layout.max_tokens, layout.top_k)
+                protocol.publish(signature, tables, routing)
                 counts = planner.count(tables)
                 demand = planner.demand(tables)
                 self.gate.raise_if_unusable()
@@ -96,7 +96,7 @@ class Exchange:
                 if demand.bad_rank >= 0:
                     raise bad_id_error(demand.bad_rank, demand.bad_id, self.settings)
                 self.repeated_plans += 1
-                with self.gate.meeting("plan (growing the buffer)"):
+                with self.gate.meeting("plan (growing the buffer)", signature):
                     self.layouts.grow(demand)
 
     def static_plan(self, routing: Tensor, request: Request) -> tuple[Tables, Counts, Tensor]:

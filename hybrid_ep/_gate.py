@@ -49,8 +49,11 @@ class Gate:
             raise self._protocol.error()
 
     @contextlib.contextmanager
-    def meeting(self, name: str) -> Iterator[None]:
-        """Around a meeting of the hosts. One that is broken off leaves this rank out of step."""
+    def meeting(self, name: str, within: int = 0) -> Iterator[None]:
+        """Around a meeting of the hosts. One that is broken off leaves this rank out of step.
+
+        If it is `within` an operation, given by its signature, that is broken off too.
+        """
         try:
             yield
         except (PeerTimeout, RankMismatch) as error:
@@ -60,6 +63,7 @@ class Gate:
             raise  # on every rank
         except BaseException as error:
             self._out_of_step(name, error)
+            self.unfinished = within
             raise
 
     def break_off(self, cause: object) -> None:

@@ -217,16 +217,23 @@ def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
 
 
 @pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
-def test_a_rank_that_missed_a_growth_is_a_mismatch(me):
+@pytest.mark.parametrize("interrupted", [True, False])
+def test_a_rank_that_missed_a_growth_never_reads_by_the_old_layout(me, interrupted):
     """So small a growth needs no new memory, so the ranks do not meet over it."""
     buffer = me.buffer(hidden_size=8, max_tokens=4)
     routing = torch.zeros(12, 2, dtype=torch.int64, device=me.device)
-    if me.rank == 1:
+    error, message = RankMismatch, "room for 12 tokens"
+    if interrupted:
+        error, message = PeerTimeout, "rank 1, which has exited or was interrupted"
+    if me.rank == 1 and interrupted:
         interrupt_once(buffer._exchange.layouts, "grow")
         with pytest.raises(KeyboardInterrupt):
             buffer.plan(routing)
-    with pytest.raises(RankMismatch, match="room for 12 tokens"):
-        buffer.plan(routing[: 3 if me.rank else 12])
+        error, message = HybridEPError, "interrupted by KeyboardInterrupt"
+    elif me.rank == 1:
+        me.patch(buffer._exchange.layouts, "grow", lambda _: None)
+    with pytest.raises(error, match=message):
+        buffer.plan(routing)
 
 
 @pytest.mark.ranks(2, backends=["cpu"])

@@ -45,7 +45,9 @@ def test_a_token_crosses_the_link_once():
     ("ranks", "numbers", "shared", "nodes"),
     [
         pytest.param((2, 2), "0213", "ranks 0, 2; among ranks 1, 3.", "4 nodes of 1", id="in turn"),
-        pytest.param((3, 1), "", "ranks 0, 1, 2.", "4 nodes of 1", id="3+1"),
+        pytest.param(
+            (3, 1), "", "ranks 0, 1, 2.", "4 nodes of 1", id="3+1", marks=pytest.mark.slow
+        ),
         pytest.param((4, 2), "", "ranks 0, 1, 2, 3; among ranks 4, 5.", "3 nodes of 2", id="4+2"),
     ],
 )
