@@ -1,0 +1,98 @@
+"""DeepEP's events, and the stream that its asynchronous calls run on."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._pool import is_capturing
+
+Results = TypeVar("Results")
+
+
+class EventHandle:
+    """The work queued on the current stream so far."""
+
+    def __init__(self) -> None:
+        # Before CUDA has started there is none, and on the CPU it must not be started.
+        self._event = None
+        if torch.cuda.is_initialized():
+            self._event = torch.cuda.current_stream().record_event()
+
+    def current_stream_wait(self) -> None:
+        if self._event is not None:
+            torch.cuda.current_stream().wait_event(self._event)
+
+
+class EventOverlap:
+    """The end of an asynchronous call. A `with` block waits for it as it ends."""
+
+    def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+
+    def current_stream_wait(self) -> None:
+        if self.event is None:
+            raise RuntimeError("There is no event to wait for: the call had async_finish=False.")
+        self.event.current_stream_wait()
+
+    def __enter__(self) -> EventOverlap:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.event is not None:
+            self.event.current_stream_wait()
+
+
+class SideStream:
+    @functools.cached_property
+    def stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(priority=-1)
+
+    def run(
+        self,
+        work: Callable[[], Results],
+        inputs: Sequence[Any],
+        previous_event: EventOverlap | None,
+        async_finish: bool,
+    ) -> tuple[Results, EventOverlap]:
+        """`inputs` are all the tensors that `work` uses but does not make. The first is given."""
+        if not isinstance(previous_event, EventOverlap | None):
+            raise TypeError(
+                f"previous_event must be an EventOverlap, not {type(previous_event).__name__}."
+            )
+        device = inputs[0].device
+        # In a graph, a second stream would keep its tensors' memory until the capture ends.
+        if not async_finish or device.type != "cuda" or is_capturing(device):
+            _wait_for(previous_event)
+            results = work()
+            return results, EventOverlap(EventHandle() if async_finish else None)
+        caller, side = torch.cuda.current_stream(device), self.stream
+        # Even with a previous event: Megatron makes an input contiguous after recording its event.
+        side.wait_stream(caller)
+        for tensor in _tensors(inputs):
+            tensor.record_stream(side)
+        with torch.cuda.stream(side):
+            _wait_for(previous_event)
+            results = work()
+            finished = EventHandle()
+        for tensor in _tensors(results):
+            tensor.record_stream(caller)
+        return results, EventOverlap(finished)
+
+
+def _wait_for(previous: EventOverlap | None) -> None:
+    if previous is not None and previous.event is not None:
+        previous.event.current_stream_wait()
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors(item)
