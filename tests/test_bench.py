@@ -15,13 +15,17 @@ from .programs import run_ranks
 
 SMALL = ["bench", "--tokens=40", "--hidden=64", "--experts=8", "--top-k=3", "--repeats=2"]
 STEPS = ["dispatch", "dispatch, plan reused", "combine"]
+LAYERS = ["hybrid_ep.compat", "compat, expert ids"]
 
 
 def test_table_and_json(capsys, tmp_path):
     assert main([*SMALL, "--device=cpu", f"--json={tmp_path}/out.json"]) == 0
     table = capsys.readouterr().out
     (result,) = json.loads((tmp_path / "out.json").read_text())["workloads"]
-    assert list(result["microseconds"]) == ["hybrid-ep", "all-to-all"]
+    assert list(result["microseconds"]) == ["hybrid-ep", *LAYERS, "all-to-all"]
+    totals = {name: us["dispatch"] + us["combine"] for name, us in result["microseconds"].items()}
+    for name in LAYERS:
+        assert f"{name}: {totals[name] / totals['hybrid-ep'] - 1:+.1%} on hybrid-ep's" in table
     assert f"{result['microseconds']['hybrid-ep']['combine']:,.1f}" in table
     assert "40 x 64, 8 experts, top-3" in table and "say nothing of a GPU" in table
     assert result["skipped"]["DeepEP Hybrid-EP"] in table
@@ -46,7 +50,7 @@ def test_under_torchrun(backend):
     results = json.loads(output[output.index("{") :])
     assert results["ranks"] == 2
     assert results["ranks_share_a_card"] == (device == "cuda" and torch.cuda.device_count() < 2)
-    for name in ("hybrid-ep", "all-to-all"):
+    for name in ("hybrid-ep", *LAYERS, "all-to-all"):
         assert list(results["workloads"][0]["microseconds"][name]) == STEPS
     assert len(results["workloads"][0]["forms"]) == (6 if device == "cuda" else 3)
 
@@ -64,6 +68,12 @@ def test_wrong_results_are_never_timed(monkeypatch, capsys, call, spoil, message
     assert main([*SMALL, "--device=cpu"]) == 1
     captured = capsys.readouterr()
     assert message in captured.err and not captured.out
+
+
+def test_wrong_results_of_the_deep_ep_layer_are_never_timed(monkeypatch, capsys):
+    monkeypatch.setattr("hybrid_ep.compat._permuted.combine", lambda *a: 2 * hybrid_ep.combine(*a))
+    assert main([*SMALL, "--device=cpu"]) == 1
+    assert "hybrid_ep.compat: its combined tokens are wrong" in capsys.readouterr().err
 
 
 def test_wrong_fp8_rows_are_never_timed(monkeypatch, capsys):

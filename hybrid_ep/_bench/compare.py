@@ -8,11 +8,14 @@ import torch
 
 from .._errors import HybridEPError
 from .cluster import Cluster
-from .contenders import PEERS, Contender, Ours, Unavailable
+from .contenders import AllToAll, Contender, Ours, TransformerEngine, Unavailable
+from .deep_ep import Compat, CompatWithIds, DeepEP
 from .expected import Expected
 from .forms import time_forms
 from .report import Section
 from .workload import Inputs, Workload
+
+PEERS: tuple[type[Contender], ...] = (TransformerEngine, AllToAll, DeepEP)
 
 
 def time_start_up(workload: Workload, cluster: Cluster) -> float:
@@ -39,6 +42,11 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
         section.forms = time_forms(ours.buffer, workload, inputs, cluster)
         section.buffer_bytes = ours.buffer.nbytes
         section.nodes = ours.buffer._exchange.settings.nodes
+    # Our DeepEP layer sends nothing more, so between nodes the transfers would only hide its cost.
+    for layer in (Compat, CompatWithIds) if section.nodes == 1 else ():
+        times = _check_and_time(layer(workload, cluster), inputs, expected, cluster)
+        section.times[layer.name] = times
+        section.added[layer.name] = _round_trip(times) / _round_trip(section.times[ours.name]) - 1
     for peer in PEERS:
         try:
             contender = peer(workload, cluster)
@@ -59,6 +67,10 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
     section.copy_microseconds = microseconds
     section.copy_gigabytes_per_second = 2 * source.nbytes / microseconds / 1e3
     return section
+
+
+def _round_trip(times: dict[str, float]) -> float:
+    return times["dispatch"] + times["combine"]
 
 
 def _check_and_time(

@@ -138,60 +138,6 @@ class TransformerEngine:
         return y
 
 
-class DeepEP:
-    """NVIDIA's Hybrid-EP, called as Megatron calls it."""
-
-    name = "DeepEP Hybrid-EP"
-    pads = True
-
-    def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        try:
-            from deep_ep import HybridEPBuffer
-        except ImportError:
-            raise Unavailable("not installed") from None
-        if cluster.group is None:
-            raise Unavailable("needs a process group: run under torchrun")
-        self._pad_multiple = workload.pad_multiple
-        self._local_experts = workload.experts // cluster.ranks
-        limits = ("num_sms_dispatch_api", "num_sms_combine_api") if workload.num_sms else ()
-        self._buffer = HybridEPBuffer(
-            group=cluster.group,
-            hidden_dim=workload.hidden,
-            max_num_of_tokens_per_rank=workload.tokens,
-            num_local_experts=self._local_experts,
-            use_fp8=False,
-            **dict.fromkeys(limits, workload.num_sms),
-        )
-
-    def plan_and_dispatch(self, inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
-        rows, probs, _, _, handle = self._buffer.dispatch_with_permute(
-            hidden=inputs.x,
-            routing_map=inputs.routing,
-            probs=inputs.probs,
-            num_of_experts_per_rank=self._local_experts,
-            pad_multiple=self._pad_multiple,
-        )
-        return rows, probs, (handle, len(rows))
-
-    def dispatch(self, inputs: Inputs, plan: Any) -> object:
-        return self._buffer.dispatch_with_permute(
-            hidden=inputs.x,
-            probs=inputs.probs,
-            handle=plan[0],
-            pad_multiple=self._pad_multiple,
-            num_permuted_tokens=plan[1],
-        )
-
-    def combine(self, rows: Tensor, plan: Any) -> Tensor:
-        y: Tensor = self._buffer.combine_with_unpermute(
-            hidden=rows, handle=plan[0], pad_multiple=self._pad_multiple
-        )[0]
-        return y
-
-
-PEERS: tuple[type[Contender], ...] = (TransformerEngine, AllToAll, DeepEP)
-
-
 def _load_permutation() -> ModuleType:
     """Loads two files of Transformer Engine without its package, which needs compiled parts."""
     package = importlib.util.find_spec("transformer_engine")

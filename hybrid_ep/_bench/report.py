@@ -29,6 +29,7 @@ class Section:
     workload: Workload
     times: dict[str, dict[str, float]] = field(default_factory=dict)  # contender, step: us
     forms: dict[str, float] = field(default_factory=dict)  # our other forms: us
+    added: dict[str, float] = field(default_factory=dict)  # by our DeepEP layer, as a fraction
     skipped: dict[str, str] = field(default_factory=dict)  # contender: why
     suspension: Suspension | None = None
     buffer_bytes: int = 0
@@ -57,6 +58,10 @@ class Section:
         for name, times in self.times.items():
             lines.append(row(name, [f"{times[step]:,.1f}" for step in steps]))
         lines += [f"  {name:20}   ({reason})" for name, reason in self.skipped.items()]
+        lines += [
+            f"  {name}: {share:+.1%} on hybrid-ep's dispatch and combine."
+            for name, share in self.added.items()
+        ]
         lines += [f"  hybrid-ep, {form}: {time:,.1f} us." for form, time in self.forms.items()]
         if self.copy_microseconds is not None:
             lines.append(
