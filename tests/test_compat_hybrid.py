@@ -135,8 +135,12 @@ def test_plain(me):
 
 
 @pytest.mark.ranks("2x2", backends=["cpu"])
-def test_between_nodes(me):
+def test_plain_between_nodes(me):
     check_plain(me)
+
+
+@pytest.mark.ranks("2x2", backends=["cpu"], slow=["2x2"])
+def test_permute_between_nodes(me):
     check_permute(me, True)
 
 

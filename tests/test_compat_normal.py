@@ -109,7 +109,12 @@ def test_round_trip(me, async_finish):
     check_round_trip(me, CASE, async_finish)
 
 
-@pytest.mark.ranks(1, 4, "2x2", backends=["cpu"], slow=[4])
+@pytest.mark.ranks("2x2", backends=["cpu"])
+def test_between_nodes(me):
+    check_round_trip(me, CASE)
+
+
+@pytest.mark.ranks(1, 4, "2x2", backends=["cpu"], slow=["2x2"])
 @pytest.mark.parametrize("routing", ["expert 0", "repeats"])
 def test_lopsided_routing(me, routing):
     check_round_trip(me, replace(CASE, routing=routing, form=(torch.int32,), top_k=(2,)))
