@@ -39,14 +39,14 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
     ours = Ours(workload, cluster)
     with ours.buffer:
         section.times[ours.name] = _check_and_time(ours, inputs, expected, cluster)
+        section.nodes = ours.buffer._exchange.settings.nodes
+        # Straight after ours, as the card drifts. Between nodes, transfers would hide its cost.
+        for layer in (Compat, CompatWithIds) if section.nodes == 1 else ():
+            times = _check_and_time(layer(workload, cluster), inputs, expected, cluster)
+            section.times[layer.name] = times
+            section.added[layer.name] = _both(times) / _both(section.times[ours.name]) - 1
         section.forms = time_forms(ours.buffer, workload, inputs, cluster)
         section.buffer_bytes = ours.buffer.nbytes
-        section.nodes = ours.buffer._exchange.settings.nodes
-    # Our DeepEP layer sends nothing more, so between nodes the transfers would only hide its cost.
-    for layer in (Compat, CompatWithIds) if section.nodes == 1 else ():
-        times = _check_and_time(layer(workload, cluster), inputs, expected, cluster)
-        section.times[layer.name] = times
-        section.added[layer.name] = _round_trip(times) / _round_trip(section.times[ours.name]) - 1
     for peer in PEERS:
         try:
             contender = peer(workload, cluster)
@@ -69,7 +69,7 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
     return section
 
 
-def _round_trip(times: dict[str, float]) -> float:
+def _both(times: dict[str, float]) -> float:
     return times["dispatch"] + times["combine"]
 
 
