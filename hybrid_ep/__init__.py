@@ -1,5 +1,6 @@
 """Dispatch and combine for mixture-of-experts training, fused with permute and padding."""
 
+from . import compat
 from ._buffer import Buffer
 from ._errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, dispatch, dispatch_quantized
@@ -18,6 +19,7 @@ __all__ = [
     "Stats",
     "__version__",
     "combine",
+    "compat",
     "dispatch",
     "dispatch_quantized",
 ]
