@@ -1,6 +1,7 @@
 """The benchmark's checks and reports. Nothing here judges a speed."""
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import hybrid_ep
 from hybrid_ep._bench import contenders
 from hybrid_ep._cli import main
 
-from .programs import run_ranks
+from .programs import run_python, run_ranks
 
 SMALL = ["bench", "--tokens=40", "--hidden=64", "--experts=8", "--top-k=3", "--repeats=2"]
 STEPS = ["dispatch", "dispatch, plan reused", "combine"]
@@ -52,7 +53,7 @@ def test_under_torchrun(backend):
     assert results["ranks_share_a_card"] == (device == "cuda" and torch.cuda.device_count() < 2)
     for name in ("hybrid-ep", *LAYERS, "all-to-all"):
         assert list(results["workloads"][0]["microseconds"][name]) == STEPS
-    assert len(results["workloads"][0]["forms"]) == (6 if device == "cuda" else 3)
+    assert len(results["workloads"][0]["forms"]) == (8 if device == "cuda" else 3)
 
 
 @pytest.mark.parametrize(
@@ -135,3 +136,38 @@ def test_an_installed_deep_ep_is_timed_too(me):
 def test_suspension(capsys):
     assert main([*SMALL, "--device=cpu", "--suspend"]) == 0
     assert "resume: " in capsys.readouterr().out
+
+
+def test_the_survey_times_every_pass(capsys):
+    assert main([*SMALL, "--device=cpu", "--survey", "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["workloads"]
+    times = result["microseconds"]["hybrid-ep"]
+    assert len(times) == 6 and times.keys() == result["of_copy"].keys()
+    # The copy moves as many bytes as a combine.
+    assert result["of_copy"]["combine"] == pytest.approx(
+        result["copy_microseconds"] / times["combine"]
+    )
+
+
+@pytest.mark.parametrize("owner", ["_Dispatch", "_Combine"])
+def test_wrong_gradients_are_never_timed(monkeypatch, capsys, owner):
+    function = getattr(hybrid_ep._autograd, owner)
+    right = function.backward
+    monkeypatch.setattr(function, "backward", lambda *a: (2 * right(*a)[0], *right(*a)[1:]))
+    assert main([*SMALL, "--device=cpu", "--survey"]) == 1
+    assert "gradients are wrong" in capsys.readouterr().err
+
+
+def test_skewed_routing_gives_one_expert_half_the_tokens():
+    from hybrid_ep._bench.workload import Workload
+
+    workload = Workload(4000, 1, 64, 2, torch.bfloat16, 1, skewed=True)
+    routing = workload.inputs(0, torch.device("cpu")).routing
+    assert 1900 < routing[:, 0].sum() < 2100 and (routing.sum(1) == 2).all()
+
+
+@pytest.mark.megatron
+@pytest.mark.slow
+def test_the_whole_layer_is_checked_and_timed():
+    output = run_python("scripts/time_layer.py", "--cpu", GLOO_SOCKET_IFNAME="lo").stdout
+    assert re.search(r"hybrid_ep [\d.]+ ms, alltoall [\d.]+ ms", output)

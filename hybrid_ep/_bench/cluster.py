@@ -87,6 +87,17 @@ class Cluster:
         times = self._on_gpu(call) if self.device.type == "cuda" else self._on_cpu(call)
         return self.largest(statistics.median(times))
 
+    def time_copy(self, x: torch.Tensor, nbytes: int) -> float:
+        """Of repeats of `x`, reading and writing `nbytes` in all."""
+        source = x.repeat(nbytes // x.nbytes, 1)[: nbytes // x[0].nbytes // 2]
+        target = torch.empty_like(source)
+        return self.time(lambda: target.copy_(source))
+
+    def time_host(self, call: Callable[[], object]) -> float:
+        """Collective: microseconds in the call itself, while the device has room in its queue."""
+        self.time(call)
+        return self.largest(statistics.median(self._on_cpu(call)))
+
     @functools.cached_property
     def _cache(self) -> torch.Tensor:
         return torch.empty(_CACHE_BYTES // 4, dtype=torch.int32, device=self.device)

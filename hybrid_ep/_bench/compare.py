@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 
-import torch
-
 from .._errors import HybridEPError
 from .cluster import Cluster
 from .contenders import AllToAll, Contender, Ours, TransformerEngine, Unavailable
@@ -61,11 +59,8 @@ def compare(workload: Workload, cluster: Cluster) -> Section:
             section.skipped[peer.name] = f"failed: {error!r}"
 
     # As many bytes, read and written, as one rank's dispatch or combine.
-    source = inputs.x.repeat(workload.top_k + 1, 1)[: workload.tokens * (workload.top_k + 1) // 2]
-    target = torch.empty_like(source)
-    microseconds = cluster.time(lambda: target.copy_(source))
-    section.copy_microseconds = microseconds
-    section.copy_gigabytes_per_second = 2 * source.nbytes / microseconds / 1e3
+    nbytes = inputs.x.nbytes * (workload.top_k + 1)
+    section.set_copy(nbytes, cluster.time_copy(inputs.x, nbytes))
     return section
 
 

@@ -56,7 +56,7 @@ class Ours:
         plan = self.buffer.plan(inputs.routing, pad_multiple=self._pad_multiple)
         return *dispatch(inputs.x, plan, inputs.probs), plan
 
-    def dispatch(self, inputs: Inputs, plan: Any) -> object:
+    def dispatch(self, inputs: Inputs, plan: Any) -> tuple[Tensor, Tensor | None]:
         return dispatch(inputs.x, plan, inputs.probs)
 
     def combine(self, rows: Tensor, plan: Any) -> Tensor:

@@ -47,6 +47,7 @@ def time_forms(
         return times
 
     times |= _time_statistics(buffer, lambda: dispatch(x, plan, probs), cluster)
+    times |= _time_host(x, probs, rows, plan, cluster)
 
     # Neither drops a row.
     options = {"capacity": plan.num_rows}
@@ -77,6 +78,19 @@ def _time_statistics(
     return {
         "dispatch, plan reused, with the movers' statistics": statistics.median(times[1::2]),
         "the same without": statistics.median(times[::2]),
+    }
+
+
+@torch.enable_grad()
+def _time_host(
+    x: Tensor, probs: Tensor, rows: Tensor, plan: Plan, cluster: Cluster
+) -> dict[str, float]:
+    x, probs, rows = (tensor.detach().requires_grad_() for tensor in (x, probs, rows))
+    return {
+        "the host's time in a dispatch with autograd": cluster.time_host(
+            lambda: dispatch(x, plan, probs)
+        ),
+        "and in a combine": cluster.time_host(lambda: combine(rows, plan)),
     }
 
 

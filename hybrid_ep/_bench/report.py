@@ -25,20 +25,40 @@ class Suspension:
 
 
 @dataclass
+class Overlap:
+    gemm_speed: float  # as a share of its speed alone
+    our_time: float  # as a multiple of our time alone
+
+    def line(self, setting: str) -> str:
+        return (
+            f"  Beside a GEMM, {setting}: it runs at {self.gemm_speed:.0%} of its speed, and we "
+            f"take {self.our_time:.2f} times as long."
+        )
+
+
+@dataclass
 class Section:
     workload: Workload
     times: dict[str, dict[str, float]] = field(default_factory=dict)  # contender, step: us
     forms: dict[str, float] = field(default_factory=dict)  # our other forms: us
     added: dict[str, float] = field(default_factory=dict)  # by our DeepEP layer, as a fraction
     skipped: dict[str, str] = field(default_factory=dict)  # contender: why
+    of_copy: dict[str, float] = field(default_factory=dict)  # step: share of the copy's bandwidth
+    overlaps: dict[str, Overlap] = field(default_factory=dict)  # by setting
     suspension: Suspension | None = None
     buffer_bytes: int = 0
     nodes: int = 1
     copy_microseconds: float | None = None
     copy_gigabytes_per_second: float | None = None
 
+    def set_copy(self, nbytes: int, microseconds: float) -> None:
+        self.copy_microseconds = microseconds
+        self.copy_gigabytes_per_second = nbytes / microseconds / 1e3
+
     def lines(self) -> list[str]:
-        lines = [self.suspension.line()] if self.suspension else self._table()
+        lines = self._table() if self.times else []
+        lines += [self.suspension.line()] if self.suspension else []
+        lines += [overlap.line(setting) for setting, overlap in self.overlaps.items()]
         nodes = f" The ranks form {self.nodes} nodes." if self.nodes > 1 else ""
         return [
             self.workload.title(),
@@ -57,6 +77,8 @@ class Section:
         lines = [row("", steps)]
         for name, times in self.times.items():
             lines.append(row(name, [f"{times[step]:,.1f}" for step in steps]))
+        if self.of_copy:
+            lines.append(row("of a copy's speed", [f"{self.of_copy[step]:.0%}" for step in steps]))
         lines += [f"  {name:20}   ({reason})" for name, reason in self.skipped.items()]
         lines += [
             f"  {name}: {share:+.1%} on hybrid-ep's dispatch and combine."

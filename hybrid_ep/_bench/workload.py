@@ -27,6 +27,7 @@ class Workload:
     pad_multiple: int
     num_sms: int | None = None
     share_of: int | None = None
+    skewed: bool = False  # expert 0 takes half the tokens
 
     def check(self, ranks: int) -> None:
         if self.top_k > self.experts:
@@ -36,6 +37,8 @@ class Workload:
 
     def title(self) -> str:
         title = f"{self.tokens} x {self.hidden}, {self.experts} experts, top-{self.top_k}"
+        if self.skewed:
+            title += ", half the tokens to one expert"
         if self.num_sms:
             title += f", within {self.num_sms} SMs"
         if self.share_of:
@@ -43,12 +46,14 @@ class Workload:
         return title
 
     def inputs(self, rank: int, device: torch.device) -> Inputs:
-        """Uniform routing. The same rank always gets the same inputs."""
+        """The same rank always gets the same inputs."""
         generator = torch.Generator(device).manual_seed(rank)
         x = torch.randn(
             self.tokens, self.hidden, dtype=self.dtype, device=device, generator=generator
         )
         scores = torch.rand(self.tokens, self.experts, device=device, generator=generator)
+        if self.skewed:
+            scores[:, 0] = scores[:, 0].round()
         routing = torch.zeros_like(scores, dtype=torch.bool)
         routing.scatter_(1, scores.topk(self.top_k).indices, True)
         return Inputs(x, routing, scores * routing)
