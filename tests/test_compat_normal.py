@@ -193,3 +193,16 @@ def test_an_asynchronous_call_follows_the_callers_stream_and_leaves_it_free(me):
         me.meet()
     event.current_stream_wait()
     assert rows[:, 0].tolist() == [1] * 64 + [2] * 64
+
+
+@pytest.mark.ranks(1, backends=["cuda-bulk"])
+def test_a_call_follows_an_asynchronous_one_with_no_event_between(me):
+    buffer = import_deep_ep(me).Buffer(me.group)
+    x = torch.ones(64, 256, dtype=torch.bfloat16, device=me.device)
+    for expert, expected in ((-1, 0), (-1, 0), (0, 64), (-1, 0)):
+        ids = torch.full((64, 1), expert, device=me.device)
+        with torch.cuda.stream(buffer.get_comm_stream()):
+            me.dawdle(0.05)
+        layout, _ = lay_out(buffer, ids, 1, async_finish=True)
+        rows, _, _, counts, _, _ = buffer.dispatch(x, **layout)
+        assert (len(rows), counts) == (expected, [expected])

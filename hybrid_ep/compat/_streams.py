@@ -67,7 +67,11 @@ class SideStream:
             )
         device = inputs[0].device
         # In a graph, a second stream would keep its tensors' memory until the capture ends.
-        if not async_finish or device.type != "cuda" or is_capturing(device):
+        eager_on_gpu = device.type == "cuda" and not is_capturing(device)
+        if not (async_finish and eager_on_gpu):
+            if eager_on_gpu and "stream" in vars(self):
+                # All of DeepEP's calls share a stream, so callers need no event between two.
+                torch.cuda.current_stream(device).wait_stream(self.stream)
             _wait_for(previous_event)
             results = work()
             return results, EventOverlap(EventHandle() if async_finish else None)
