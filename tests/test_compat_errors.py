@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hybrid_ep
+from hybrid_ep.compat import _hybrid
 
 from .test_compat_install import import_deep_ep
 from .test_compat_normal import lay_out
@@ -149,3 +150,16 @@ def test_an_id_out_of_range_raises_on_every_rank(me, bad):
         with pytest.raises(hybrid_ep.RoutingError, match="rank 1"):
             dispatch(wrong)
         assert len(dispatch(IDS)[0]) == 8
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_a_capture_refuses_counts_on_the_host(me):
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 128, 4, 2)
+    me.patch(_hybrid, "is_capturing", lambda _: True)
+    check_refusals(
+        me,
+        buffer.dispatch_with_permute,
+        {"hidden": X, "routing_map": MAP, "num_permuted_tokens": 16, "non_blocking": True},
+        ({"non_blocking": False}, hybrid_ep.HybridEPError, "needs non_blocking=True"),
+        ({"non_blocking": False, "num_permuted_tokens": None}, RuntimeError, "being captured"),
+    )

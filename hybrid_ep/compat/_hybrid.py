@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer
+from .._errors import HybridEPError
 from .._functions import dispatch, dispatch_quantized
 from .._limits import MAX_TOP_K
 from .._plan import Plan
@@ -16,6 +17,7 @@ from . import _ids
 from ._handle import Handle, make_handle, state_of
 from ._hybrid_plain import PlainCalls
 from ._permuted import Permuted
+from ._pool import is_capturing
 from ._routing import check_routing
 
 
@@ -63,6 +65,11 @@ class HybridEPBuffer(PlainCalls):
             non_blocking = not use_host_meta
         if non_blocking and num_permuted_tokens is None:
             raise ValueError("non_blocking=True needs num_permuted_tokens, the number of rows.")
+        if not non_blocking and is_capturing(x.device):
+            raise HybridEPError(
+                "dispatch_with_permute needs non_blocking=True or a handle while a CUDA graph is "
+                "being captured, since the host cannot wait there for the counts."
+            )
         experts = self._count_experts(num_of_experts_per_rank, num_of_experts)
         routing = check_routing(x, experts, routing_map, topk_idx, probs, topk_weights)
         given, pad_multiple = routing.given(), integer("pad_multiple", pad_multiple or 1, 1)

@@ -7,9 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arguments import check_group, integer
-from .._errors import HybridEPError
 from . import _checks as checks
-from ._pool import Member, Pool, Room, is_capturing, likely_device, row_bytes
+from ._pool import Member, Pool, Room, likely_device, row_bytes
 
 _USUAL_TOP_K = 8
 
@@ -81,10 +80,5 @@ class HybridBase:
         return Room(max(self._row_bytes, row_bytes(x)), max(self._tokens, tokens), top_k)
 
     def _exact_member(self, x: Tensor, experts: int) -> Member:
-        if is_capturing(x.device):
-            raise HybridEPError(
-                "dispatch_with_permute needs non_blocking=True or a handle while a CUDA graph is "
-                "being captured, since the host cannot wait there for the number of rows."
-            )
         need = self._room(x, min(experts, _USUAL_TOP_K))
         return self._permuting.exact(x.device, experts, need, self._num_sms)
