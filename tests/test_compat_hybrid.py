@@ -68,6 +68,8 @@ def check_permute(me, deterministic):
         group.check_permuted(rows, row_probs, counts)
         assert row_scales is None and not rows.requires_grad and counts.device.type == "cpu"
         assert isinstance(handle, tuple) and handle[-1].tolist() == [0]
+        assert len(handle) == 11 and handle[8] == len(x)
+        assert handle[7].tolist() == group.reference.counts[me.rank]
 
         outputs, gradients = group.random_rows(), group.random_scalars()
         y, probs = buffer.combine_with_unpermute(

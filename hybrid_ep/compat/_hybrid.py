@@ -93,7 +93,8 @@ class HybridEPBuffer(PlainCalls):
         else:
             counts = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
         state = Permuted(plan, x.shape[0], experts, pad_multiple, index, counts)
-        return *results, counts, make_handle(state, *[None] * 6, state.tokens, None, overflowed)
+        items = (plan.tokens_per_expert, state.tokens, None, overflowed)
+        return *results, counts, make_handle(state, *[None] * 7, *items)
 
     def combine_with_unpermute(
         self,
