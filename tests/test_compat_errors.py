@@ -112,7 +112,7 @@ def test_low_latency(me):
     (rows, _), _, handle, _, _ = check_refusals(
         me,
         buffer.low_latency_dispatch,
-        {"x": X, "topk_idx": IDS, **sizes},
+        {"x": X, "topk_idx": IDS, **sizes, "x_global_scale": torch.ones(())},
         ({"num_max_dispatch_tokens_per_rank": 3}, ValueError, "4 tokens, past"),
         ({"x": X[:, :100]}, ValueError, "use_fp8 needs a multiple of 128"),
         ({"use_ue8m0": True}, ValueError, "needs round_scale"),
@@ -132,6 +132,7 @@ def test_low_latency(me):
         ({"out": X.float()}, TypeError, "out must be"),
         ({"zero_copy": True}, ValueError, "get_next_low_latency_combine_buffer"),
         ({"use_logfmt": True}, NotImplementedError, "use_logfmt"),
+        ({"overlap": True, "comp_signal": IDS, "block_m": 64}, NotImplementedError, "overlap"),
     )
     assert torch.equal(y, 2 * X)
 

@@ -62,11 +62,9 @@ class LowLatencyMode(BufferBase):
         use_ue8m0_for_sf: bool = False,
     ) -> tuple[Tokens, Tensor, Handle, EventOverlap, Hook]:
         """`[local experts, ranks * most tokens, hidden]`, and each expert's real rows."""
+        # Callers pass NVFP4's scales with other formats too, where they mean nothing.
         checks.lacking(
-            dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats,
-            use_nvfp4=use_nvfp4,
-            x_global_scale=x_global_scale,
-            use_ue8m0_for_sf=use_ue8m0_for_sf,
+            dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, use_nvfp4=use_nvfp4
         )
         x = checks.tensor("x", x, (None, None), checks.FLOATS)
         ids = checks.tensor("topk_idx", topk_idx, (len(x), None), checks.IDS, x)
@@ -124,10 +122,19 @@ class LowLatencyMode(BufferBase):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int | None = None,
+        threshold: int | None = None,
+        num_sms: int | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """The weighted sum of each token's rows."""
         checks.lacking(
-            use_logfmt=use_logfmt, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats
+            use_logfmt=use_logfmt,
+            combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
+            overlap=overlap,  # the rows would still be being computed
         )
         state = state_of(handle, _Decoding, "low_latency_dispatch")
         if zero_copy and state.lent is None:
