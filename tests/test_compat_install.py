@@ -13,7 +13,7 @@ import hybrid_ep.compat
 from hybrid_ep._exchange import Exchange
 from hybrid_ep.compat import _pool
 
-MODULES = ("deep_ep", "deep_ep.utils", "hybrid_ep_cpp")
+MODULES = ("deep_ep", "deep_ep.hybrid_ep_buffer", "deep_ep.utils", "hybrid_ep_cpp")
 ONE_MOVER = ["cpu", "cuda-bulk"]  # the layer has no kernels of its own
 
 
@@ -79,6 +79,28 @@ def test_it_provides_what_callers_import_and_probe(monkeypatch):
     with pytest.raises(ImportError):
         from deep_ep import ElasticBuffer  # noqa: F401
     assert hybrid_ep.compat.__all__ == ["install"]
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_what_torchtitan_reads_and_imports(me):
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 128, 3, 2)
+    from deep_ep.hybrid_ep_buffer import indices_to_map
+
+    assert vars(buffer.configurer.buffer_config) == {
+        "hidden_dim": 128,
+        "max_num_of_tokens_per_rank": 3,
+        "num_of_experts_per_rank": 2,
+        "num_of_ranks_per_node": 2,
+        "num_of_nodes": 1,
+    }
+    ids = torch.tensor([[3, 0], [-1, 2], [4, -1]])
+    weights = torch.tensor([[1, 2], [3, 4], [5, 6]], dtype=torch.bfloat16, requires_grad=True)
+    routed, probs = indices_to_map(ids, weights, 3, 4)
+    assert probs.dtype == torch.float32 and probs.requires_grad
+    assert probs.tolist() == [[2, 0, 0, 1], [0, 0, 4, 0], [0] * 4]
+    assert torch.equal(routed, probs != 0) and indices_to_map(ids, None, 3, 4)[1] is None
+    rows, *_ = buffer.dispatch_with_permute(hidden=torch.ones(3, 64), routing_map=routed)
+    assert len(rows) == (2, 4)[me.rank]
 
 
 def test_it_never_replaces_an_imported_deep_ep(monkeypatch):

@@ -31,6 +31,22 @@ class HybridEpConfigInstance:
     topk = 0
 
 
+@dataclass(frozen=True)
+class BufferConfig:
+    """What a `HybridEPBuffer` was built for. Callers read it to decide on building another."""
+
+    hidden_dim: int
+    max_num_of_tokens_per_rank: int
+    num_of_experts_per_rank: int
+    num_of_ranks_per_node: int
+    num_of_nodes: int
+
+
+@dataclass(frozen=True)
+class Configurer:
+    buffer_config: BufferConfig
+
+
 class LowLatencyHint(int):
     """Remembers what it was asked for, so that a buffer given it can be built at once."""
 

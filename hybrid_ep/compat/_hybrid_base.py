@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._arguments import check_group, integer
 from . import _checks as checks
+from ._config import BufferConfig, Configurer
 from ._pool import Member, Pool, Room, likely_device, row_bytes
 
 _USUAL_TOP_K = 8
@@ -53,6 +54,8 @@ class HybridBase:
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = node_size
         self.num_of_nodes = self.group_size // node_size
         self.node_rank, self.local_rank = divmod(self.rank, node_size)
+        sizes = (self._row_bytes // 2, self._tokens, self._local_experts)
+        self.configurer = Configurer(BufferConfig(*sizes, node_size, self.num_of_nodes))
         # Copied from the host, which waits for it, so any stream may read it.
         self._never_overflowed = torch.tensor([0], dtype=torch.int32, device=device)
 

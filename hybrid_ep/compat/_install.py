@@ -13,6 +13,7 @@ from .._errors import HybridEPError
 from ._buffer import Buffer
 from ._config import Config, HybridEpConfigInstance
 from ._hybrid import HybridEPBuffer
+from ._routing import indices_to_map
 from ._streams import EventHandle, EventOverlap
 
 _EVENTS = {"EventHandle": EventHandle, "EventOverlap": EventOverlap}
@@ -20,6 +21,10 @@ _PROBED = {"HybridEpConfigInstance": HybridEpConfigInstance}
 _CLASSES = {"Buffer": Buffer, "Config": Config, "HybridEPBuffer": HybridEPBuffer}
 _MODULES: dict[str, dict[str, object]] = {
     "deep_ep": {**_CLASSES, **_EVENTS, **_PROBED, "topk_idx_t": torch.int64},
+    "deep_ep.hybrid_ep_buffer": {
+        "HybridEPBuffer": HybridEPBuffer,
+        "indices_to_map": indices_to_map,
+    },
     "deep_ep.utils": {**_EVENTS},
     "hybrid_ep_cpp": {**_PROBED},
 }
@@ -53,4 +58,6 @@ def install() -> None:
         # `importlib.util.find_spec` raises for a module that has none.
         module.__spec__ = ModuleSpec(name, None, origin=_ORIGIN)
         vars(module).update(members)
-    vars(sys.modules["deep_ep"]).update(__path__=[], utils=sys.modules["deep_ep.utils"])
+        parent, _, child = name.rpartition(".")
+        if parent:
+            vars(sys.modules[parent]).update({"__path__": [], child: module})

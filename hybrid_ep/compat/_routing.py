@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._arguments import integer
 from . import _checks as checks
 from . import _ids
 
@@ -52,3 +53,16 @@ def check_routing(
             raise ValueError("topk_weights needs topk_idx.")
         weights = checks.tensor("topk_weights", topk_weights, topk_idx.shape, checks.FLOATS, x)
     return Routing(routing_map, topk_idx, probs, weights)
+
+
+def indices_to_map(
+    topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
+) -> tuple[Tensor, Tensor | None]:
+    """A boolean map and fp32 probs, without the ids that name no expert. Differentiable."""
+    ids = checks.tensor("topk_idx", topk_idx, (num_of_tokens, None), checks.IDS)
+    experts = integer("num_of_experts", num_of_experts, 1)
+    routed = _ids.count_routes(ids, experts) > 0
+    if topk_weights is None:
+        return routed, None
+    checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOATS, ids)
+    return routed, _ids.spread_routed(ids, topk_weights.float(), experts)
