@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._arguments import check_group, integer
-from .._errors import HybridEPError
 from . import _checks as checks
-from ._pool import Member, Pool, Room, is_capturing, likely_device, row_bytes
+from ._config import BufferConfig, Configurer
+from ._pool import Member, Pool, Room, likely_device, row_bytes
 
 _USUAL_TOP_K = 8
 
@@ -54,6 +54,8 @@ class HybridBase:
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = node_size
         self.num_of_nodes = self.group_size // node_size
         self.node_rank, self.local_rank = divmod(self.rank, node_size)
+        sizes = (self._row_bytes // 2, self._tokens, self._local_experts)
+        self.configurer = Configurer(BufferConfig(*sizes, node_size, self.num_of_nodes))
         # Copied from the host, which waits for it, so any stream may read it.
         self._never_overflowed = torch.tensor([0], dtype=torch.int32, device=device)
 
@@ -81,10 +83,5 @@ class HybridBase:
         return Room(max(self._row_bytes, row_bytes(x)), max(self._tokens, tokens), top_k)
 
     def _exact_member(self, x: Tensor, experts: int) -> Member:
-        if is_capturing(x.device):
-            raise HybridEPError(
-                "dispatch_with_permute needs non_blocking=True or a handle while a CUDA graph is "
-                "being captured, since the host cannot wait there for the number of rows."
-            )
         need = self._room(x, min(experts, _USUAL_TOP_K))
         return self._permuting.exact(x.device, experts, need, self._num_sms)
