@@ -13,12 +13,15 @@ import hybrid_ep.compat
 from hybrid_ep._exchange import Exchange
 from hybrid_ep.compat import _pool
 
+from .programs import run_python
+
 MODULES = ("deep_ep", "deep_ep.hybrid_ep_buffer", "deep_ep.utils", "hybrid_ep_cpp")
 ONE_MOVER = ["cpu", "cuda-bulk"]  # the layer has no kernels of its own
 
 
 def forget_modules(patch):
     """Until the patch is undone, which also removes what `install()` puts in their place."""
+    patch.setattr(sys, "path", sys.path.copy())
     for name in (*MODULES, "megatron.core.transformer.moe.fused_a2a"):
         patch.setitem(sys.modules, name, None)
         del sys.modules[name]
@@ -101,6 +104,24 @@ def test_what_torchtitan_reads_and_imports(me):
     assert torch.equal(routed, probs != 0) and indices_to_map(ids, None, 3, 4)[1] is None
     rows, *_ = buffer.dispatch_with_permute(hidden=torch.ones(3, 64), routing_map=routed)
     assert len(rows) == (2, 4)[me.rank]
+
+
+def test_spawned_processes_have_it_too(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import multiprocessing
+if __name__ == "__main__":
+    import hybrid_ep
+    hybrid_ep.compat.install()
+from deep_ep.utils import EventOverlap
+import deep_ep, hybrid_ep_cpp
+
+def work():
+    print(deep_ep.Buffer.__module__, hybrid_ep_cpp.HybridEpConfigInstance.topk)
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=work).start()
+""")
+    assert run_python(script).stdout.split() == ["hybrid_ep.compat._buffer", "0"]
 
 
 def test_it_never_replaces_an_imported_deep_ep(monkeypatch):

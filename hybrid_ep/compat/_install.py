@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -29,13 +30,15 @@ _MODULES: dict[str, dict[str, object]] = {
     "hybrid_ep_cpp": {**_PROBED},
 }
 _ORIGIN = "hybrid_ep.compat"
+_FOR_SPAWNED = str(Path(__file__).with_name("_spawned"))
 _MEGATRONS_IMPORTER = "megatron.core.transformer.moe.fused_a2a"
 
 
 def install() -> None:
-    """Makes `import deep_ep` give DeepEP's classes on top of hybrid-ep, in this process.
+    """Makes `import deep_ep` give DeepEP's classes on top of hybrid-ep.
 
-    Call it before anything imports `deep_ep`, as Megatron does. It may be repeated.
+    Call it before anything imports `deep_ep`, as Megatron does. It may be repeated, and also holds
+    in processes that `multiprocessing` starts from this one.
     """
     loaded = {name: module for name in _MODULES if (module := sys.modules.get(name)) is not None}
     for name, module in loaded.items():
@@ -53,6 +56,8 @@ def install() -> None:
             RuntimeWarning,
             stacklevel=2,
         )
+    if _FOR_SPAWNED not in sys.path:
+        sys.path.insert(0, _FOR_SPAWNED)
     for name, members in _MODULES.items():
         sys.modules[name] = module = ModuleType(name, "DeepEP's interface, on top of hybrid-ep.")
         # `importlib.util.find_spec` raises for a module that has none.
