@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -22,6 +23,9 @@ def main() -> None:
         "--report-every", type=int, metavar="STEPS", help="log who keeps the others waiting"
     )
     parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="how long to wait for a peer (default 600)"
+    )
+    parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="script ...", help="a script and its arguments"
     )
     options = parser.parse_args()
@@ -29,6 +33,8 @@ def main() -> None:
         parser.error("name the script to run, such as pretrain_gpt.py")
     if (options.report_every or 0) < 0:
         parser.error(f"--report-every must be 0 or more, not {options.report_every}")
+    if options.timeout is not None and not 0 < options.timeout < math.inf:
+        parser.error(f"--timeout must be positive and finite, not {options.timeout}")
     script = Path(options.command[0])
     if not script.is_file():
         parser.error(f"there is no script {script}")
@@ -41,7 +47,11 @@ def main() -> None:
         from . import _cpu_stand_ins
 
         _cpu_stand_ins.apply()
-    install(fp8_dispatch=options.fp8_dispatch, report_every=options.report_every)
+    install(
+        fp8_dispatch=options.fp8_dispatch,
+        report_every=options.report_every,
+        timeout=options.timeout,
+    )
     runpy.run_path(str(script), run_name="__main__")
 
 

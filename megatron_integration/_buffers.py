@@ -1,9 +1,12 @@
-"""Layers that share a process group share a buffer."""
+"""Layers that share a process group share a buffer.
+
+Building one is collective, so every decision to build rests on something that all ranks know.
+"""
 
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,48 +15,136 @@ from torch import Tensor
 
 import hybrid_ep
 
-
-class _Entry(NamedTuple):
-    purpose: tuple[torch.device, int, int | None]
-    row_bytes: int
-    buffer: hybrid_ep.Buffer
-    number: int
-
-
-# A buffer lives as long as its group, not its layers. Ranks collect garbage at different times, so
-# one could otherwise find a buffer that another has to build again, and building is collective.
-_BY_GROUP: WeakKeyDictionary[dist.ProcessGroup, list[_Entry]] = WeakKeyDictionary()
 _NUMBERS = itertools.count()
 
 
+class Purpose(NamedTuple):
+    """What layers must have in common to share a buffer, beside the group and the device."""
+
+    num_experts: int
+    num_sms: int | None
+    timeout: float
+
+
+class SharedBuffer:
+    """Exact plans grow a buffer, but static ones cannot: for them a larger one takes its place.
+
+    It holds no reference to its group, which would keep both alive for good.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, purpose: Purpose, tokens: Tensor, top_k: int
+    ) -> None:
+        self.purpose, self.device = purpose, tokens.device
+        self._width, self._dtype = tokens.shape[1], tokens.dtype
+        self.alive: dict[int, hybrid_ep.Buffer] = {}  # by the order of their building
+        self._captured = False
+        self._build(group, len(tokens), top_k)
+
+    def carries(self, tokens: Tensor) -> bool:
+        fits = tokens.shape[1] * tokens.itemsize <= self._width * self._dtype.itemsize
+        return fits and tokens.device == self.device
+
+    def plan(self, routing: Tensor, **options: Any) -> hybrid_ep.Plan:
+        self._captured |= is_capturing(self.device)
+        self._plans += 1
+        return self._buffer.plan(routing, **options)
+
+    def make_room(self, group: dist.ProcessGroup, tokens: int = 0, top_k: int = 0) -> None:
+        """For static plans. Every rank gives the same sizes."""
+        if tokens > self.max_tokens or top_k > self._top_k:
+            self._build(group, max(tokens, self.max_tokens), max(top_k, self._top_k))
+
+    def catch_up(self, group: dist.ProcessGroup, top_k: int) -> None:
+        """Makes room for every batch that an exact plan has served."""
+        self.make_room(group, self._buffer._exchange.layouts.latest.max_tokens, top_k)
+
+    def static_plan(
+        self, group: dist.ProcessGroup, routing: Tensor, **options: Any
+    ) -> tuple[hybrid_ep.Plan, int]:
+        """Also says for how many tokens: too few, if only some ranks have outgrown the buffer.
+
+        Ranks that fit never wait, so they cannot be asked. Those that do not fit sign a list and
+        then plan with the others. No plan ends before every rank has begun it, so by then the list
+        is complete, and all who read it see the same.
+        """
+        if len(routing) <= self.max_tokens:
+            return self.plan(routing, **options), len(routing)
+        _refuse_under_capture(self.device)
+        store, key = self._buffer._exchange.rendezvous.store, f"outgrown/{self._plans}"
+        if store is not None:
+            store.add(key, 1)
+            plan = self.plan(routing[: self.max_tokens], **options)
+            self._buffer.check()
+            if store.add(key, 0) < group.size():
+                return plan, self.max_tokens
+        # With room to spare, so that counts which creep upwards do not build one every step.
+        self.make_room(group, max(len(routing), self.max_tokens + self.max_tokens // 8))
+        return self.plan(routing, **options), len(routing)
+
+    def _build(self, group: dist.ProcessGroup, max_tokens: int, top_k: int) -> None:
+        _refuse_under_capture(self.device)
+        buffer = hybrid_ep.Buffer(
+            group,
+            hidden_size=self._width,
+            top_k=top_k,
+            max_tokens=max_tokens,
+            dtype=self._dtype,
+            device=self.device,
+            **self.purpose._asdict(),
+        )
+        # A plan keeps the old buffer alive for as long as it needs it, but a graph does not.
+        if self.alive and not self._captured:
+            self.alive.popitem()
+        self.alive[next(_NUMBERS)] = self._buffer = buffer
+        self._captured, self._plans = False, 0
+        agreed = buffer._exchange.settings
+        self.max_tokens: int = agreed.max_tokens
+        self._top_k: int = agreed.top_k
+
+
+# A buffer lives as long as its group, not its layers. Ranks collect garbage at different times, so
+# one could otherwise find a buffer that another has to build again.
+_BY_GROUP: WeakKeyDictionary[dist.ProcessGroup, list[SharedBuffer]] = WeakKeyDictionary()
+
+
 def shared_buffer(
-    group: dist.ProcessGroup, tokens: Tensor, num_experts: int, top_k: int, num_sms: int | None
-) -> hybrid_ep.Buffer:
+    group: dist.ProcessGroup, purpose: Purpose, tokens: Tensor, top_k: int
+) -> SharedBuffer:
     """The group's buffer that can carry these tokens. Collective, if it has to be built."""
-    purpose = (tokens.device, num_experts, num_sms)
-    row_bytes = tokens.shape[1] * tokens.itemsize
-    entries = _BY_GROUP.setdefault(group, [])
-    for entry in entries:
-        if entry.purpose == purpose and entry.row_bytes >= row_bytes:
-            return entry.buffer
-    buffer = hybrid_ep.Buffer(
-        group,
-        hidden_size=tokens.shape[1],
-        num_experts=num_experts,
-        top_k=top_k,
-        max_tokens=len(tokens),
-        dtype=tokens.dtype,
-        device=tokens.device,
-        num_sms=num_sms,
+    known = _BY_GROUP.setdefault(group, [])
+    for shared in known:
+        if shared.purpose == purpose and shared.carries(tokens):
+            return shared
+    known.append(SharedBuffer(group, purpose, tokens, top_k))
+    return known[-1]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def not_warmed_up() -> hybrid_ep.HybridEPError:
+    return hybrid_ep.HybridEPError(
+        "The hybrid_ep dispatcher cannot prepare for a batch while a CUDA graph is being captured. "
+        "Run one of this size through the layer first (cuda_graph_warmup_steps)."
     )
-    entries.append(_Entry(purpose, row_bytes, buffer, next(_NUMBERS)))
-    return buffer
+
+
+def _refuse_under_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise not_warmed_up()
 
 
 def every_buffer() -> list[tuple[dist.ProcessGroup, hybrid_ep.Buffer]]:
     """In the order of their building, which was collective too."""
-    entries = [(entry, group) for group, entries in _BY_GROUP.items() for entry in entries]
-    return [(group, entry.buffer) for entry, group in sorted(entries, key=lambda e: e[0].number)]
+    found = {
+        number: (group, buffer)
+        for group, known in _BY_GROUP.items()
+        for shared in known
+        for number, buffer in shared.alive.items()
+    }
+    return [found[number] for number in sorted(found)]
 
 
 def suspend() -> None:

@@ -174,4 +174,28 @@ def _collectives() -> None:
         lists = [None if sizes is None else [int(size) for size in sizes] for sizes in splits]
         return all_to_all(output, input, *lists, **kwargs)
 
+    def gather(outputs: list[torch.Tensor], part: torch.Tensor, group: Any = None) -> None:
+        for source, output in enumerate(outputs):
+            if source == dist.get_rank(group):
+                output.detach().copy_(part.detach())
+            dist.broadcast(output, group=group, group_src=source)
+
+    def scatter(output: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+        total = torch.cat(parts).detach()
+        dist.all_reduce(total, group=group)
+        output.detach().copy_(total.split([len(part) for part in parts])[dist.get_rank(group)])
+
     _patch(dist, all_to_all_single=with_list_splits)
+    _patch(dist, all_gather=_even_or(dist.all_gather, gather))
+    _patch(dist, reduce_scatter=_even_or(dist.reduce_scatter, scatter))
+
+
+def _even_or(collective: Callable[..., Any], uneven: Callable[..., None]) -> Callable[..., Any]:
+    """Expert tensor parallelism gathers and scatters parts of unequal size, which gloo refuses."""
+
+    @functools.wraps(collective)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        shapes = {part.shape for parts in args[:2] if isinstance(parts, list) for part in parts}
+        return (uneven if len(shapes) > 1 else collective)(*args, **kwargs)
+
+    return either

@@ -8,14 +8,10 @@ from megatron.core.transformer.moe.token_dispatcher import (
     MoEFlexTokenDispatcher,
     MoETokenDispatcher,
 )
+from torch import Tensor
 
 from ._manager import Manager
-
-# Settings that would be silently ignored, and why.
-_REFUSED = {
-    "moe_expert_rank_capacity_factor": "its plans are exact, with no fixed budget of rows",
-    "moe_virtual_expert_load_balance": "it does not move experts between ranks",
-}
+from ._refusals import refuse_layer
 
 
 class FlexTokenDispatcher(MoEFlexTokenDispatcher):  # type: ignore[misc]
@@ -35,7 +31,9 @@ class FlexTokenDispatcher(MoEFlexTokenDispatcher):  # type: ignore[misc]
 class HybridEPTokenDispatcher(FlexTokenDispatcher):
     """Moves an MoE layer's tokens with hybrid-ep. It takes its device and sizes from its inputs."""
 
-    _fp8_dispatch = False  # set by install()
+    # Set by install().
+    _fp8_dispatch = False
+    _timeout = 600.0
 
     def __init__(
         self,
@@ -44,19 +42,37 @@ class HybridEPTokenDispatcher(FlexTokenDispatcher):
         config: Any,
         pg_collection: Any = None,
     ) -> None:
-        for setting, reason in _REFUSED.items():
-            if getattr(config, setting, None):
-                raise ValueError(f"The hybrid_ep dispatcher cannot serve {setting}: {reason}.")
         # Not the flex dispatcher's own __init__, which needs DeepEP.
         MoETokenDispatcher.__init__(self, config=config, pg_collection=pg_collection)
         self.num_local_experts = num_local_experts
         self.local_expert_indices = local_expert_indices
         # With expert tensor parallelism, flex treats each slice of an expert as an expert.
+        num_experts = self.tp_size * config.num_moe_experts
+        refuse_layer(config, self.tp_ep_group, num_experts)
         self._comm_manager = Manager(
             self.tp_ep_group,
-            num_experts=self.tp_size * config.num_moe_experts,
+            num_experts=num_experts,
             top_k=self.tp_size * config.moe_router_topk,
             config=config,
             fp8=self._fp8_dispatch,
+            timeout=self._timeout,
         )
         self.cudagraph_attrs = ["_comm_manager.token_probs", "_comm_manager.routing_map"]
+        if hasattr(self, "valid_cudagraph_attrs") and config.cuda_graph_impl == "local":
+            # Here 0.16.1 cannot follow a dotted name, and restores tensors without their gradient.
+            self.cudagraph_attrs = ["_routing_map"]
+
+    @property
+    def _routing_map(self) -> Tensor | None:
+        return self._comm_manager.routing_map
+
+    @_routing_map.setter
+    def _routing_map(self, routing_map: Tensor | None) -> None:
+        self._comm_manager.routing_map = routing_map
+
+    def token_dispatch(
+        self, hidden_states: Tensor, probs: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if probs is not None and "_routing_map" in self.cudagraph_attrs:
+            self._comm_manager.token_probs = probs
+        return super().token_dispatch(hidden_states, probs, *args, **kwargs)

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from hybrid_ep import HybridEPError
-from hybrid_ep._arguments import integer
+from hybrid_ep._arguments import integer, seconds
 
 from . import _reports, _transformer_engine
 
@@ -24,7 +24,12 @@ _TRAINING = "megatron.training.training"
 _MOE = "megatron.core.transformer.moe"
 
 
-def install(*, fp8_dispatch: bool | None = None, report_every: int | None = None) -> None:
+def install(
+    *,
+    fp8_dispatch: bool | None = None,
+    report_every: int | None = None,
+    timeout: float | None = None,
+) -> None:
     """Lets `moe_token_dispatcher_type` be "hybrid_ep", in configs and on the command line.
 
     Call it before the config is made; it may be called again. From then on `flex` with backend
@@ -34,13 +39,16 @@ def install(*, fp8_dispatch: bool | None = None, report_every: int | None = None
         fp8_dispatch: Whether layers built from now on send their tokens as FP8.
         report_every: Steps of `megatron.training` between logs of who keeps the others waiting,
             or 0 for never.
+        timeout: Seconds that layers built from now on wait for a peer.
 
-    Both are off at first, and None leaves one as it is.
+    None leaves an option as it is. At first they are off, never and 600.
     """
     if not isinstance(fp8_dispatch, bool | None):
         raise TypeError(f"fp8_dispatch must be True, False or None, not {fp8_dispatch!r}.")
     if report_every is not None:
         report_every = integer("report_every", report_every, 0)
+    if timeout is not None:
+        timeout = seconds("timeout", timeout)
     _transformer_engine.hide_if_unusable()
     # Everything is looked up before anything is changed, so a failure leaves Megatron as it was.
     config_type = _require("megatron.core.transformer", "TransformerConfig").TransformerConfig
@@ -57,6 +65,8 @@ def install(*, fp8_dispatch: bool | None = None, report_every: int | None = None
         _reports.report_every(report_every, training)
     if fp8_dispatch is not None:
         HybridEPTokenDispatcher._fp8_dispatch = fp8_dispatch
+    if timeout is not None:
+        HybridEPTokenDispatcher._timeout = timeout
     if moe_layer.MoEFlexTokenDispatcher is FlexTokenDispatcher:
         return
     if arguments := _training_arguments():
@@ -68,13 +78,21 @@ def install(*, fp8_dispatch: bool | None = None, report_every: int | None = None
 
 
 def _resolve_the_alias(config_type: Any) -> None:
+    from ._refusals import refuse_settings
+
     validate = config_type.__post_init__
 
     @functools.wraps(validate)
     def resolve_then_validate(config: Any) -> None:
         if config.moe_token_dispatcher_type == _NAME:
+            # Before Megatron asks for whatever else they need, or builds no dispatcher at all.
+            refuse_settings(config)
             config.moe_token_dispatcher_type = "flex"
             config.moe_flex_dispatcher_backend = "hybridep"
+        chosen = (config.moe_token_dispatcher_type, config.moe_flex_dispatcher_backend)
+        if chosen == ("flex", "hybridep") and getattr(config, "sequence_packing_scheduler", None):
+            # Megatron insists on it. We pad nothing, and only a rank capacity looks at it.
+            config.moe_hybridep_pad_uneven_dispatch_inputs = True
         validate(config)
 
     config_type.__post_init__ = resolve_then_validate

@@ -6,29 +6,44 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantization
 from torch import Tensor
 
 import hybrid_ep
 
-from ._buffers import shared_buffer
+from . import _buffers
+from ._buffers import Purpose
+from ._planner import Planner, rank_capacity_factor
 
 
 class Manager:
     """Holds a micro-batch's plan only from dispatch to combine; autograd keeps it for backward.
 
     Megatron's schedules read and replace `token_probs`, `routing_map` and `dispatched_probs`.
+    When it finds `over_budget` set, it clears `moe_expert_rank_capacity_factor` for one step.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, num_experts: int, top_k: int, config: Any, fp8: bool
+        self,
+        group: dist.ProcessGroup,
+        num_experts: int,
+        top_k: int,
+        config: Any,
+        fp8: bool,
+        timeout: float,
     ) -> None:
         self._fp8 = fp8
+        self._timeout = timeout
         self._group = group
         self._num_experts = num_experts
         self._top_k = top_k
         self._config = config
+        self._planner = Planner(group, top_k, config)
         self._plan: hybrid_ep.Plan | None = None
+        self._left_out = 0  # tokens that the plan had no room for
+        self.moe_expert_rank_capacity_factor = rank_capacity_factor(config)
+        # Made now and only ever changed in place, so that a graph's replays can set it.
+        device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+        self.over_budget = torch.zeros(1, dtype=torch.bool, device=device)
         self.routing_map: Tensor | None = None
         self.token_probs: Tensor | None = None
         self.dispatched_probs: Tensor | None = None
@@ -41,7 +56,10 @@ class Manager:
         padding_mask: Tensor | None = None,
         packed_seq_params: Any = None,
     ) -> None:
-        """Megatron compiles this, and may capture it in a graph, so planning waits for dispatch."""
+        """Megatron compiles this, and may capture it in a graph, so all else waits for dispatch.
+
+        A replay runs no Python here, and restores only the dispatcher's `cudagraph_attrs`.
+        """
         routing = routing_map.flatten(1)
         # With a capacity, masked tokens have already been counted against it and keep their rows.
         if padding_mask is not None and self._config.moe_expert_capacity_factor is None:
@@ -56,13 +74,29 @@ class Manager:
         if routing.dtype is not torch.bool:
             # The router gives ids, but probs for every expert.
             probs = probs.gather(1, routing.long().clamp(0, self._num_experts - 1))
-        buffer = shared_buffer(
-            self._group, hidden_states, self._num_experts, self._top_k, _num_sms(self._config)
+        purpose = Purpose(self._num_experts, _num_sms(self._config), self._timeout)
+        shared = _buffers.shared_buffer(self._group, purpose, hidden_states, self._top_k)
+        factor = self.moe_expert_rank_capacity_factor
+        pads = self._config.moe_pad_expert_input_to_capacity
+        if pads and _buffers.is_capturing(routing.device):
+            planned = self._planner.padded_to_capacity(shared, routing, probs)
+            # Only an unknown router can overflow this plan, and nobody would look at a flag.
+            probs = probs.masked_fill(planned.plan.overflowed, torch.nan)
+        elif factor is not None and not pads:
+            planned = self._planner.within_budget(shared, routing, factor)
+            self.over_budget = self.over_budget.to(routing.device)
+            self.over_budget |= planned.plan.overflowed
+        else:
+            planned = self._planner.exact(shared, routing)
+        self._plan, self.tokens_per_expert, tokens = planned
+        self._left_out = len(routing) - tokens
+        if self._left_out:
+            # Megatron runs the step again with exact plans, and they make room for the next.
+            self.over_budget.fill_(True)
+            hidden_states, probs = hidden_states[:tokens], probs[:tokens]
+        rows, self.dispatched_probs = hybrid_ep.dispatch(
+            hidden_states, planned.plan, probs, fp8=self._fp8
         )
-        self._plan = plan = buffer.plan(routing, pad_multiple=_pad_multiple(self._config))
-        # On the CPU, where the experts read them without a second wait for the device.
-        self.tokens_per_expert = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
-        rows, self.dispatched_probs = hybrid_ep.dispatch(hidden_states, plan, probs, fp8=self._fp8)
         return rows
 
     def combine(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -70,7 +104,8 @@ class Manager:
         plan, self._plan = self._plan, None
         assert plan is not None, "combine came before dispatch"
         self.routing_map = self.token_probs = self.dispatched_probs = None
-        return hybrid_ep.combine(hidden_states, plan)
+        y = hybrid_ep.combine(hidden_states, plan)
+        return torch.nn.functional.pad(y, (0, 0, 0, self._left_out)) if self._left_out else y
 
     def get_permuted_hidden_states_by_experts(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         return rows, self.dispatched_probs
@@ -86,14 +121,6 @@ class Manager:
 
     def finalize_layer_output(self, output: Tensor) -> Tensor:
         return output
-
-
-def _pad_multiple(config: Any) -> int:
-    # Where nothing needs padding, 0.21 answers 0, but 0.16.1 answers 16.
-    needs = ("fp8", "fp4", "use_transformer_engine_op_fuser", "moe_use_grouped_tensor")
-    if not any(getattr(config, setting, None) for setting in needs):
-        return 1
-    return max(1, int(get_align_size_for_quantization(config)))
 
 
 def _num_sms(config: Any) -> int | None:
