@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -39,6 +39,8 @@ class SharedBuffer:
         self._width, self._dtype = tokens.shape[1], tokens.dtype
         self.alive: dict[int, hybrid_ep.Buffer] = {}  # by the order of their building
         self._captured = False
+        self._live_plans: WeakSet[hybrid_ep.Plan] = WeakSet()
+        self._retired: list[tuple[hybrid_ep.Buffer, WeakSet[hybrid_ep.Plan]]] = []
         self._build(group, len(tokens), top_k)
 
     def carries(self, tokens: Tensor) -> bool:
@@ -46,9 +48,21 @@ class SharedBuffer:
         return fits and tokens.device == self.device
 
     def plan(self, routing: Tensor, **options: Any) -> hybrid_ep.Plan:
-        self._captured |= is_capturing(self.device)
+        if is_capturing(self.device):
+            self._captured = True
+        elif self._retired:
+            self.close_retired()
         self._plans += 1
-        return self._buffer.plan(routing, **options)
+        plan = self._buffer.plan(routing, **options)
+        self._live_plans.add(plan)
+        return plan
+
+    def close_retired(self) -> None:
+        """Left to go with its last plan, a buffer might be unmapped in the middle of a capture."""
+        for buffer, plans in self._retired.copy():
+            if not plans:
+                buffer.close()
+                self._retired.remove((buffer, plans))
 
     def make_room(self, group: dist.ProcessGroup, tokens: int = 0, top_k: int = 0) -> None:
         """For static plans. Every rank gives the same sizes."""
@@ -93,11 +107,11 @@ class SharedBuffer:
             device=self.device,
             **self.purpose._asdict(),
         )
-        # A plan keeps the old buffer alive for as long as it needs it, but a graph does not.
+        # Nothing says when a graph has had its last replay, so a captured buffer stays.
         if self.alive and not self._captured:
-            self.alive.popitem()
+            self._retired.append((self.alive.popitem()[1], self._live_plans))
         self.alive[next(_NUMBERS)] = self._buffer = buffer
-        self._captured, self._plans = False, 0
+        self._captured, self._plans, self._live_plans = False, 0, WeakSet()
         agreed = buffer._exchange.settings
         self.max_tokens: int = agreed.max_tokens
         self._top_k: int = agreed.top_k
@@ -149,6 +163,8 @@ def every_buffer() -> list[tuple[dist.ProcessGroup, hybrid_ep.Buffer]]:
 
 def suspend() -> None:
     """Gives back the memory of every MoE layer's buffer. Every rank of the model calls it."""
+    for shared in itertools.chain.from_iterable(_BY_GROUP.values()):
+        shared.close_retired()
     for _, buffer in every_buffer():
         buffer.suspend()
 

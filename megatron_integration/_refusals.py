@@ -41,12 +41,11 @@ def refuse_layer(config: Any, group: dist.ProcessGroup, num_experts: int) -> Non
 
 
 def _captures_dispatch(config: Any) -> bool:
-    # For inference, Megatron turns padding on later, or captures a dispatcher of its own.
-    if (
-        config.cuda_graph_impl == "none"
-        or config.moe_pad_experts_for_cuda_graph_inference
-        or config.transformer_impl == "inference_optimized"
-    ):
+    # For inference, Megatron turns padding on later, or captures a dispatcher of its own. The
+    # config of 0.16.1 does not say whether it will.
+    kind = config.cuda_graph_impl
+    pads_later = getattr(config, "moe_pad_experts_for_cuda_graph_inference", kind == "local")
+    if kind == "none" or pads_later or config.transformer_impl == "inference_optimized":
         return False
     newer = hasattr(config, "cuda_graph_modules")
     scope = config.cuda_graph_modules if newer else config.cuda_graph_scope

@@ -60,10 +60,11 @@ def use_grouped_experts(me, layer):
     def builder(name):
         weights = [getattr(expert, name).weight for expert in layer.experts.local_experts]
 
-        def build(*_, **__):
-            return GroupedLinear(weights, multiple)
+        class Built(GroupedLinear):
+            def __init__(self, *_, **__):
+                super().__init__(weights, multiple)
 
-        return build
+        return Built
 
     submodules = getattr(experts, "GroupedMLPSubmodules", None) or experts.MLPSubmodules
     builders = submodules(linear_fc1=builder("linear_fc1"), linear_fc2=builder("linear_fc2"))

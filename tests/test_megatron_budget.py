@@ -65,9 +65,12 @@ def test_within_the_budget_as_all_ranks_outgrow_the_buffer(me, recompute):
         make_budgeted_layer(me, 15.0, **settings),
         make_layer(me, "alltoall", **settings),
     )
+    buffers = []
     for sequence, rows in ((12, 768), (30, 2048), (9, 768)):
         check_static_step(me, ours, theirs, sequence, rows)
-    assert len(every_buffer()) == 1
+        buffers += [buffer for _, buffer in every_buffer()]
+    small, large, last = buffers
+    assert last is large and large.nbytes and not small.nbytes
 
 
 @pytest.mark.ranks(RANKS, backends=["cpu"])

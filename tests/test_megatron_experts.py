@@ -28,9 +28,7 @@ def test_grouped_experts_get_aligned_blocks(me, recipe):
     me.patch(transformer_config, "is_te_min_version", lambda *_: True)
     settings, multiple = RECIPES[recipe]
     ours = use_grouped_experts(me, make_layer(me, "hybrid_ep", **settings))
-    if recipe == "fp4":  # which 0.16.1 aligns less
-        multiple = get_align_size_for_quantization(ours.config)
-    assert get_align_size_for_quantization(ours.config) == multiple > 1
+    assert get_align_size_for_quantization(ours.config) == multiple
     sequence = (12, 31, 1, 8)[me.rank]
     [(rows, counts, probs)], results = train_step(me, ours, sequence)
     [(real_rows, real, _)], right = train_step(me, make_layer(me, "alltoall"), sequence)

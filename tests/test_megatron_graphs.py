@@ -1,6 +1,7 @@
 """Megatron's CUDA graphs. On the CPU, a replay repeats the calls as if they were being captured."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -59,6 +60,7 @@ class Graph:
         self._y_grad = random_tokens(me, layer, sequence, 1)
         step(layer, self._x, self._y_grad)
         if me.device.type == "cuda":
+            gc.collect()  # or an earlier test's graph might be destroyed during this capture
             self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
             # NCCL's watchdog polls its events from another thread.
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):

@@ -1,5 +1,8 @@
 """Overlap, pipeline and data parallelism, and checkpoints, each against plain `alltoall`."""
 
+import importlib.util
+import multiprocessing
+
 import pytest
 import torch
 
@@ -48,9 +51,7 @@ def assert_apart(me, exchanging, computing):
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)
 @pytest.mark.parametrize("kind", ["fp32", "bf16", "rank capacity", "full recompute"])
 def test_1f1b_overlap(me, kind):
-    settings = {"moe_shared_expert_intermediate_size": 32}
-    if kind == "bf16":
-        settings |= {"dtype": torch.bfloat16, "moe_router_dtype": "fp32"}
+    settings = {"dtype": torch.bfloat16, "moe_router_dtype": "fp32"} if kind == "bf16" else {}
     only_ours = {
         "bf16": {"overlap_moe_expert_parallel_comm": True},
         "rank capacity": GROUPED_TENSOR | {"moe_expert_rank_capacity_factor": 16.0},
@@ -126,8 +127,19 @@ def test_dp2_by_ep2(me):
         model = distributed.DistributedDataParallel(model.config, options, model)
         model.config.no_sync_func = model.no_sync
         model.config.finalize_model_grads_func = distributed.finalize_model_grads
-        results.append(step_model(me, model))
+        step_model(me, model)  # from which it learns when each bucket is full
+        model.zero_grad_buffer()
+        results.append(step_model(me, model, seed=1))
     assert_close(*results, REORDERED)
+
+
+def allow_child_writers(me):
+    """0.16.1 saves from child processes, and would keep one of them for good."""
+    name = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    if importlib.util.find_spec(name):
+        me.patch(multiprocessing.current_process(), "daemon", False)
+        manager = me.cleanup.enter_context(multiprocessing.get_context("fork").Manager())
+        me.patch(importlib.import_module(name), "_results_queue", manager.Queue())
 
 
 def learn(me, model, seed):
@@ -143,6 +155,7 @@ def learn(me, model, seed):
 def test_a_checkpoint_resumes_under_the_other_dispatcher(me, names, tmp_path):
     from megatron.core import dist_checkpointing
 
+    allow_child_writers(me)
     saver, resumer = (make_model(me, name) for name in names)
     for weight in saver.parameters():
         weight.data *= 1.25  # so that it differs from its twin

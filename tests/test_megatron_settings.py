@@ -75,16 +75,14 @@ def test_too_many_experts_and_a_fake_group_are_refused(me):
 def test_graphs_of_whole_layers_are_refused_without_a_capacity(me):
     newer = hasattr(make_config("hybrid_ep"), "cuda_graph_modules")
     scope = "cuda_graph_modules" if newer else "cuda_graph_scope"
-    local = {"cuda_graph_impl": "local"}
-    iteration = (
-        {"cuda_graph_impl": "full_iteration"} if newer else local | {scope: ["full_iteration"]}
-    )
     padded = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
-    for whole in (iteration, local | {scope: []}):
+    for kind in ("transformer_engine", *(["local", "full_iteration"] if newer else [])):
+        whole = {"cuda_graph_impl": kind, scope: []}
         with pytest.raises(ValueError, match=r"cuda_graph_impl.*moe_pad_expert_input_to_capacity"):
             build_dispatcher(make_config("hybrid_ep", **whole))
         build_dispatcher(make_config("hybrid_ep", **whole, **padded))
-    build_dispatcher(make_config("hybrid_ep", **local, **{scope: ["moe_router"]}))
+    partial = {"cuda_graph_impl": "transformer_engine", scope: ["moe_router"]}
+    build_dispatcher(make_config("hybrid_ep", **partial))
 
 
 @on_the_cpu

@@ -23,7 +23,7 @@ MODEL = """
 """
 
 
-def pretrain(backend, dispatcher):
+def pretrain(backend, dispatcher, *more):
     launcher, options = ([], ["--bf16"])
     if backend == "cpu":
         launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
@@ -36,13 +36,13 @@ def pretrain(backend, dispatcher):
             "--report-every=5",
             "tests/programs/pretrain.py",
         ],
-        *[*MODEL.split(), *options, "--moe-token-dispatcher-type", dispatcher],
+        *[*MODEL.split(), *options, *more, "--moe-token-dispatcher-type", dispatcher],
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
     ).stdout
     losses = [float(loss) for loss in re.findall(r"lm loss: (\S+)", output)]
     print(dispatcher, losses)
-    assert output.count("hybrid-ep over 5 steps") == (2 if dispatcher == "hybrid_ep" else 0)
+    assert output.count("hybrid-ep over 5 steps") == len(losses) // 5 * (dispatcher == "hybrid_ep")
     return set(re.findall(r"^dispatcher: (\w+Dispatcher)", output, re.MULTILINE)), losses
 
 
@@ -56,6 +56,20 @@ def test_pretrain_follows_alltoall(backend):
     dispatchers, right = pretrain(backend, "alltoall")
     assert dispatchers == {"MoEAlltoAllTokenDispatcher"}
     assert losses == pytest.approx(right, rel=1e-4 if backend == "cpu" else 5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "names", [("hybrid_ep", "alltoall"), ("alltoall", "hybrid_ep")], ids="-".join
+)
+def test_pretrain_resumes_under_the_other_dispatcher(names, tmp_path):
+    if not importlib.util.find_spec("megatron.training"):
+        pytest.skip("this megatron-core has no megatron.training")
+    _, whole = pretrain("cpu", names[0], "--save", tmp_path, "--save-interval", "6")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("6")
+    dispatchers, rest = pretrain("cpu", names[1], "--load", tmp_path)
+    assert (dispatchers == {"HybridEPTokenDispatcher"}) == (names[1] == "hybrid_ep")
+    assert len(whole) == 12 and rest == pytest.approx(whole[6:], rel=1e-4)
 
 
 def test_the_demo_learns_a_file(tmp_path):
@@ -77,12 +91,14 @@ def test_the_demo_refuses_useless_data(tmp_path, content, message):
     assert result.returncode == 2 and message in result.stderr
 
 
-def test_the_launchers_fp8_flag_outlasts_a_scripts_own_install(tmp_path):
+def test_the_launchers_flags_outlast_a_scripts_own_install(tmp_path):
     script = tmp_path / "script.py"
-    flag = "m.HybridEPTokenDispatcher._fp8_dispatch"
-    script.write_text(f"import megatron_integration as m; m.install(); print({flag})")
-    output = run_python("-m", "megatron_integration", "--fp8-dispatch", script).stdout
-    assert output.split()[-1] == "True"
+    flags = "m.HybridEPTokenDispatcher._fp8_dispatch, m.HybridEPTokenDispatcher._timeout"
+    script.write_text(f"import megatron_integration as m; m.install(); print({flags})")
+    output = run_python(
+        "-m", "megatron_integration", "--fp8-dispatch", "--timeout=7", script
+    ).stdout
+    assert output.split()[-2:] == ["True", "7.0"]
 
 
 def test_the_launcher_names_a_missing_script():
