@@ -1,4 +1,7 @@
-"""Runs an unmodified Megatron script with `--moe-token-dispatcher-type hybrid_ep` available."""
+"""Runs an unmodified Megatron script with `--moe-token-dispatcher-type hybrid_ep` available.
+
+With --deep-ep, runs any script written for DeepEP.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,9 @@ def main() -> None:
     parser.add_argument(
         "--cpu", action="store_true", help="stand in for torch.cuda, to debug without a GPU"
     )
+    parser.add_argument(
+        "--deep-ep", action="store_true", help="provide deep_ep instead, and leave Megatron alone"
+    )
     parser.add_argument("--fp8-dispatch", action="store_true", help="send tokens to experts as FP8")
     parser.add_argument(
         "--report-every", type=int, metavar="STEPS", help="log who keeps the others waiting"
@@ -35,6 +41,12 @@ def main() -> None:
         parser.error(f"--report-every must be 0 or more, not {options.report_every}")
     if options.timeout is not None and not 0 < options.timeout < math.inf:
         parser.error(f"--timeout must be positive and finite, not {options.timeout}")
+    chosen = (options.fp8_dispatch or None, options.report_every, options.timeout)
+    if options.deep_ep and chosen != (None, None, None):
+        parser.error(
+            "--fp8-dispatch, --report-every and --timeout are options of the hybrid_ep dispatcher, "
+            "which --deep-ep does not install"
+        )
     script = Path(options.command[0])
     if not script.is_file():
         parser.error(f"there is no script {script}")
@@ -43,15 +55,21 @@ def main() -> None:
     # must get that tree's Megatron.
     sys.path.insert(0, str(script.resolve().parent))
     sys.argv = options.command
+    if options.deep_ep:
+        from hybrid_ep import compat
+
+        # Before the stand-ins import Megatron, which looks for deep_ep only once.
+        compat.install()
     if options.cpu:
         from . import _cpu_stand_ins
 
         _cpu_stand_ins.apply()
-    install(
-        fp8_dispatch=options.fp8_dispatch,
-        report_every=options.report_every,
-        timeout=options.timeout,
-    )
+    if not options.deep_ep:
+        install(
+            fp8_dispatch=options.fp8_dispatch,
+            report_every=options.report_every,
+            timeout=options.timeout,
+        )
     runpy.run_path(str(script), run_name="__main__")
 
 

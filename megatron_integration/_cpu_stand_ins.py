@@ -12,6 +12,7 @@ import functools
 import importlib
 import logging
 import os
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -118,11 +119,12 @@ def _random_state() -> None:
         get_rng_state=lambda *_, **__: torch.get_rng_state(),
         set_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
     )
-    _patch(
-        importlib.import_module("megatron.core.tensor_parallel.random"),
-        _get_cuda_rng_state=torch.cuda.get_rng_state,
-        _set_cuda_rng_state=torch.cuda.set_rng_state,
-    )
+    if random := sys.modules.get("megatron.core.tensor_parallel.random"):
+        _patch(
+            random,
+            _get_cuda_rng_state=torch.cuda.get_rng_state,
+            _set_cuda_rng_state=torch.cuda.set_rng_state,
+        )
     # Here the GPU's generator is the CPU's, so this warning would follow every use.
     logger = logging.getLogger("megatron.core.tensor_parallel.random")
     logger.addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())

@@ -2,8 +2,11 @@
 
 import importlib.util
 import re
+import sys
 
 import pytest
+
+from megatron_integration.__main__ import main
 
 from .programs import run_python, run_ranks
 
@@ -99,6 +102,33 @@ def test_the_launchers_flags_outlast_a_scripts_own_install(tmp_path):
         "-m", "megatron_integration", "--fp8-dispatch", "--timeout=7", script
     ).stdout
     assert output.split()[-2:] == ["True", "7.0"]
+
+
+def test_the_deep_ep_flag_provides_deep_ep_and_leaves_megatron_alone(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, deep_ep\n"
+        "print(deep_ep.HybridEPBuffer.__module__, 'megatron' in sys.modules, *sys.argv[1:])"
+    )
+    output = run_python("-m", "megatron_integration", "--deep-ep", script, "--timeout").stdout
+    assert re.fullmatch(r"hybrid_ep\.compat\S* False --timeout\n", output)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--timeout=0", "must be positive"),
+        ("--timeout=nan", "must be positive"),
+        ("--deep-ep --timeout=5", "--deep-ep does not install"),
+        ("--deep-ep --fp8-dispatch", "--deep-ep does not install"),
+        ("--deep-ep --report-every=0", "--deep-ep does not install"),
+    ],
+)
+def test_the_launcher_refuses_wrong_flags(monkeypatch, capsys, flags, message):
+    monkeypatch.setattr(sys, "argv", ["launcher", *flags.split(), "nowhere.py"])
+    with pytest.raises(SystemExit):
+        main()
+    assert message in capsys.readouterr().err
 
 
 def test_the_launcher_names_a_missing_script():
