@@ -1,16 +1,18 @@
 """`moe_expert_rank_capacity_factor`: static plans, overflow, and outgrowing the buffer."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import hybrid_ep
 from megatron_integration._buffers import every_buffer
 
 from .megatron_experts import make_budgeted_layer
 from .megatron_layers import REORDERED, assert_close, make_layer, train_step
-from .megatron_ranks import ONE_MOVER, RANKS, run, use_new_buffers  # noqa: F401
+from .megatron_ranks import ONE_MOVER, RANKS, run, use_layout, use_new_buffers  # noqa: F401
 
 pytestmark = pytest.mark.megatron
 
@@ -109,6 +111,25 @@ def test_one_rank_outgrows_the_buffer(me):
     _, (_, results) = step_as_megatron_does(me, ours, sequence)
     assert_close(results, train_step(me, theirs, sequence)[1], REORDERED)
     check_static_step(me, ours, theirs, sequence, rows=64 * sequence)
+
+
+@pytest.mark.ranks("2x2", backends=["cpu"])
+def test_outgrowing_the_buffer_between_nodes(me):
+    me.patch(hybrid_ep, "Buffer", functools.partial(hybrid_ep.Buffer, ranks_per_node=2))
+    test_within_the_budget_as_all_ranks_outgrow_the_buffer(me, recompute=[])
+    test_one_rank_outgrows_the_buffer(me)
+    assert [buffer._exchange.settings.nodes for _, buffer in every_buffer()] == [2]
+
+
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_a_rank_that_is_alone_outgrows_the_buffer(me):
+    alone = {"expert_model_parallel_size": 1}
+    use_layout(me, **alone)
+    use_new_buffers(me)
+    settings = alone | {"num_moe_experts": 2}
+    ours, theirs = make_budgeted_layer(me, 16.0, **settings), make_layer(me, "alltoall", **settings)
+    for sequence in (12, 20):
+        check_static_step(me, ours, theirs, sequence, rows=64 * sequence)
 
 
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)

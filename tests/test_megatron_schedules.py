@@ -139,7 +139,9 @@ def allow_child_writers(me):
     if importlib.util.find_spec(name):
         me.patch(multiprocessing.current_process(), "daemon", False)
         manager = me.cleanup.enter_context(multiprocessing.get_context("fork").Manager())
-        me.patch(importlib.import_module(name), "_results_queue", manager.Queue())
+        writers = importlib.import_module(name)
+        me.patch(writers, "_results_queue", manager.Queue())
+        me.patch(writers, "_process_memory", lambda: 0)  # without psutil, it hangs the save
 
 
 def learn(me, model, seed):
