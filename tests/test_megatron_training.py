@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import shutil
 import sys
 
 import pytest
@@ -70,9 +69,7 @@ def test_pretrain_resumes_under_the_other_dispatcher(names, tmp_path):
     if not importlib.util.find_spec("megatron.training"):
         pytest.skip("this megatron-core has no megatron.training")
     _, whole = pretrain("cpu", names[0], "--save", tmp_path, "--save-interval", "6")
-    shutil.rmtree(tmp_path / "iter_0000012")
-    (tmp_path / "latest_checkpointed_iteration.txt").write_text("6")
-    dispatchers, rest = pretrain("cpu", names[1], "--load", tmp_path)
+    dispatchers, rest = pretrain("cpu", names[1], "--load", tmp_path, "--ckpt-step", "6")
     assert (dispatchers == {"HybridEPTokenDispatcher"}) == (names[1] == "hybrid_ep")
     assert len(whole) == 12 and rest == pytest.approx(whole[6:], rel=1e-4)
 
