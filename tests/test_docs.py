@@ -23,7 +23,7 @@ def layer(x):
 # For each page with examples, what must hold after them.
 AFTERWARDS = {
     "deepep.md": "assert deep_ep.Buffer.__module__.startswith('hybrid_ep.compat')",
-    "interface.md": "assert rows.equal((hidden + residual)[ids.view(-1).argsort(stable=True) // 2])",
+    "interface.md": "assert rows.equal((hidden + residual)[ids.ravel().argsort(stable=True) // 2])",
     "running.md": "assert report.slowest_rank is None and torch.equal(layer(hidden), 2 * hidden)",
     "static.md": "assert plan.num_rows == 4 * 256 and torch.equal(y, 2 * x)",
 }
