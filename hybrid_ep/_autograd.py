@@ -24,7 +24,7 @@ def dispatch(
     operation: Operation, x: Tensor, plan: Plan, probs: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     if _needs_gradient(x, probs):
-        result: tuple[Tensor, Tensor | None] = _Dispatch.apply(x, probs, plan, operation)
+        result: tuple[Tensor, Tensor | None] = _apply(_Dispatch)(x, probs, plan, operation)
         return result
     plan._unmarked |= torch.is_grad_enabled()
     return plan._exchange.dispatch(operation, plan._unpacked(), x, probs)
@@ -40,9 +40,16 @@ def dispatch_quantized(
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
     if _needs_gradient(rows, weights):
-        result: Tensor = _Combine.apply(rows, weights, plan)
+        result: Tensor = _apply(_Combine)(rows, weights, plan)
         return result
     return plan._exchange.combine(Operation.COMBINE, plan._unpacked(), rows, weights, None)[0]
+
+
+def _apply(function: Any) -> Any:
+    """`Function.apply` costs a tenth of the call, and serves only functorch, which it refuses."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply
+    return super(torch.autograd.Function, function).apply
 
 
 def _needs_gradient(matrix: Tensor, scalars: Tensor | None) -> bool:

@@ -176,7 +176,7 @@ class Exchange:
         row_probs: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         with Turn(self.gate, operation, tables):
-            y = rows.new_empty((tables.request.tokens, rows.shape[1]))
+            y = rows.new_empty(tables.request.tokens, rows.shape[1])
             probs = None if row_probs is None else row_probs.new_empty(tables.request.routing_shape)
             rows, weights, row_probs = _dense_rows(rows), _dense(weights), _dense(row_probs)
             self.gate.unfinished = signature = sign(operation, rows, row_probs)
@@ -202,7 +202,8 @@ class Exchange:
 def _load(
     tables: Tables, x: Tensor, probs: Tensor | None, dtype: torch.dtype | None = None
 ) -> Cargo:
-    rows = x.new_empty((tables.num_rows, x.shape[1]), dtype=dtype)
+    # Sizes are parsed faster one by one than as a tuple.
+    rows = x.new_empty(tables.num_rows, x.shape[1], dtype=dtype)
     if probs is None:
         return Cargo(_dense_rows(x), rows)
     return Cargo(_dense_rows(x), rows, probs.contiguous(), probs.new_empty(tables.num_rows))
