@@ -126,6 +126,17 @@ ScatterParams scatter(Tuple work, Tuple local, Tuple windows, Tuple out, int row
           guard(results)};
 }
 
+// The call may wait for the device, and the watchdog needs the GIL meanwhile.
+template <typename Call>
+py::bytes unlocked_bytes(Call call) {
+  std::string bytes;
+  {
+    const py::gil_scoped_release unlocked;
+    bytes = call();
+  }
+  return py::bytes(bytes);
+}
+
 void bind_memory(py::module_& module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   py::class_<Memory>(module, "Memory")
@@ -137,17 +148,13 @@ void bind_memory(py::module_& module) {
       .def("attach", &Memory::attach, unlocked)
       .def("create_on_fabric",
            [](Memory& self, uint64_t address, size_t bytes) {
-             return py::bytes(self.create_on_fabric(address, bytes));
+             return unlocked_bytes([&] { return self.create_on_fabric(address, bytes); });
            })
       .def("attach_from_fabric", &Memory::attach_from_fabric, unlocked)
       .def("unmap", &Memory::unmap, unlocked)
       .def("write", &Memory::write, unlocked)
       .def("read", [](const Memory& self, uint64_t address, size_t bytes) {
-        const auto read = [&] {
-          py::gil_scoped_release release;
-          return self.read(address, bytes);
-        };
-        return py::bytes(read());
+        return unlocked_bytes([&] { return self.read(address, bytes); });
       });
 }
 
@@ -170,7 +177,7 @@ void bind_barrier(py::class_<Queue>& queue) {
   queue.def("leave", step(leave)).def("rest", [](Queue& self, Tuple setup, int64_t network_bytes) {
     launch(self, rest, {barrier(setup, 0, 0), network_bytes});
   });
-  queue.def("sign", with_notes(sign)).def("compare", with_notes(compare));
+  queue.def("write_notes", with_notes(write_notes)).def("compare_notes", with_notes(compare_notes));
 }
 
 void bind_rail_planning(py::module_& module, py::class_<Queue>& queue) {
@@ -251,14 +258,14 @@ void bind_movers(py::class_<Queue>& queue) {
            })
       .def("scatter_rows_weighted",
            [](Queue& self, Tuple work, Tuple local, Tuple windows, Tuple out, int row_bytes,
-              Tuple padding, Tuple results, int type, Tuple scales, Tuple rows, Tuple dots) {
+              Tuple padding, Tuple results, int type, Tuple factors, Tuple rows, Tuple dots) {
              launch(self, scatter_rows_weighted,
                     {scatter(work, local, windows, out, row_bytes, padding, py::tuple(), results),
-                     static_cast<Type>(type), weights(scales), matrix(rows), weights(dots)});
+                     static_cast<Type>(type), weights(factors), matrix(rows), weights(dots)});
            })
       .def("sum_rows",
            [](Queue& self, Tuple work, Tuple rows, Tuple slots, Tuple local, Tuple windows,
-              int row_bytes, int type, Tuple scales, Tuple side, Tuple results) {
+              int row_bytes, int type, Tuple factors, Tuple side, Tuple results) {
              launch(self, sum_rows,
                     {table(work),
                      matrix(rows),
@@ -266,7 +273,7 @@ void bind_movers(py::class_<Queue>& queue) {
                      {matrix(local), matrix(windows)},
                      row_bytes,
                      static_cast<Type>(type),
-                     weights(scales),
+                     weights(factors),
                      probs(side),
                      guard(results)});
            });

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ._limits import MAX_CAPACITY, MAX_CELLS, MAX_PAD_MULTIPLE, MAX_SCALES
 from ._settings import Settings, row_types
-from ._signature import FLOAT_TYPES, PROBS_TYPES
 from ._tables import Request
+from ._types import FLOAT_TYPES, PROBS_TYPES
 
 _ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
 

@@ -38,11 +38,11 @@ class Barrier(Protocol[T_contra]):
     def leave(self, signature: int) -> None:
         """Announces that this rank has broken off an operation, and will make no more."""
 
-    def sign(self, signature: int, tables: T_contra | None, notes: Tensor) -> None:
+    def write_notes(self, signature: int, tables: T_contra | None, notes: Tensor) -> None:
         """Writes a note for each node: the operation, and whether this rank has failed. An
         operation has two. From the first, the watchdog watches."""
 
-    def compare(self, signature: int, tables: T_contra | None, notes: Tensor) -> None:
+    def compare_notes(self, signature: int, tables: T_contra | None, notes: Tensor) -> None:
         """Fails unless the rail's notes have arrived, healthy and for the same operation."""
 
     def rest(self, network_bytes: int) -> None:

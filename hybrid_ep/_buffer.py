@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _arguments as arguments
-from ._cpu import CpuBackend
-from ._errors import HybridEPError, PeerTimeout
-from ._exchange import Exchange
+from ._construction import construct
 from ._input import can_lend
 from ._limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
-from ._nodes import Nodes, find_nodes
 from ._plan import Plan, make_plan
-from ._rendezvous import Rendezvous
-from ._settings import Settings, agree
+from ._settings import Settings
 from ._stats import Report, Stats
 from ._upkeep import Upkeep
-from ._window import Windows
 
 
 class Buffer:
@@ -76,7 +66,7 @@ class Buffer:
             ),
             timeout=arguments.seconds("timeout", timeout),
         )
-        self._exchange, self._nodes = _connect(group, settings)
+        self._exchange, self._nodes = construct(group, settings)
         self._upkeep = Upkeep(self._exchange)
 
     def plan(
@@ -171,43 +161,3 @@ class Buffer:
 
     def __reduce__(self) -> str:
         raise TypeError("A Buffer cannot be copied or pickled: it is memory shared with its peers.")
-
-
-def _connect(group: dist.ProcessGroup | None, settings: Settings) -> tuple[Exchange, Nodes]:
-    backend_type = find_backend(settings.device)
-    rendezvous = Rendezvous(group, settings.timeout)
-    try:
-        settings = agree(settings, rendezvous)
-        memory = rendezvous.build(lambda: backend_type.open_memory(settings.device))
-        nodes = find_nodes(memory, rendezvous, settings.ranks_per_node)
-        settings = replace(settings, nodes=settings.ranks // nodes.size)
-        backend = rendezvous.build(
-            lambda: backend_type(settings, Windows(memory, nodes.size, fabric=nodes.fabric)),
-            undo=lambda backend: backend.windows.release(),
-        )
-        exchange = Exchange(settings, rendezvous, backend)
-    except (ValueError, HybridEPError) as error:
-        if not isinstance(error, PeerTimeout):
-            rendezvous.linger()
-        raise
-    rendezvous.linger()
-    if nodes.is_slow and settings.rank == 0:
-        warnings.warn(f"hybrid-ep will be slow. {nodes.finding}", RuntimeWarning, stacklevel=3)
-    return exchange, nodes
-
-
-def find_backend(device: torch.device) -> Any:
-    """The class of the back end for a device."""
-    if device.type == "cpu":
-        return CpuBackend
-    try:
-        from ._cuda import CudaBackend
-    except ImportError as error:
-        raise HybridEPError(
-            f"The hybrid-ep in {Path(__file__).parent} has no CUDA extension ({error}). Put the "
-            "CUDA toolkit's nvcc on PATH or set CUDA_HOME, then run `pip install .` in the source "
-            "folder, with -e if you run Python there. For the CPU back end, pass device='cpu'."
-        ) from error
-    if torch.cuda.is_current_stream_capturing():
-        raise HybridEPError("Build the buffer before capturing a CUDA graph, not during.")
-    return CudaBackend

@@ -17,6 +17,7 @@ from ._errors import HybridEPError
 from ._failure import bad_id_error
 from ._gate import Gate, Turn
 from ._growth import Layouts
+from ._hops import Hops
 from ._input import Input
 from ._layout import BLOCK_VALUES, CONTROL_BYTES, ceil_div, widest_token
 from ._lifetime import Lifetime
@@ -61,12 +62,7 @@ class Exchange:
         self._lifetime = Lifetime(self, backend)
         try:
             self.layouts = Layouts(settings, rendezvous, backend)
-            self._protocol: OneHop | TwoHops = OneHop(settings, backend)
-            if settings.nodes > 1:
-                control = backend.view(backend.windows.address(settings.position), CONTROL_BYTES)
-                rail = Rail(settings, rendezvous, backend.failure, control)
-                self._lifetime.rail = rail
-                self._protocol = TwoHops(settings, backend, rail)
+            self._protocol = self._connect() if settings.nodes > 1 else OneHop(settings, backend)
         except BaseException:
             self._lifetime.end()
             raise
@@ -189,6 +185,15 @@ class Exchange:
             self.gate.closed = "This buffer is closed."
             self.input = None
             self._lifetime.end()
+
+    def _connect(self) -> Hops:
+        settings, backend = self.settings, self.backend
+        control = backend.view(backend.windows.address(settings.position), CONTROL_BYTES)
+        # An attempt that is given up on may still try its transfer there.
+        self._lifetime.lend(control.untyped_storage())
+        self._lifetime.rail = rail = Rail(settings, self.rendezvous, backend.failure, control)
+        self._lifetime.lend(None)
+        return TwoHops(settings, backend, rail)
 
     def _send(self, signature: int, tables: Tables, *cargoes: Cargo) -> None:
         if self.input:

@@ -12,19 +12,16 @@ import torch
 
 from ._backend import Backend
 from ._errors import HybridEPError, PeerTimeout, RankMismatch
-from ._one_hop import OneHop
+from ._hops import Hops
 from ._settings import Settings
 from ._signature import Operation, describe
 from ._tables import Tables
-from ._two_hops import TwoHops
 
 _RANGES = {operation: f"hybrid_ep::{operation.name.lower()}" for operation in Operation}
 
 
 class Gate:
-    def __init__(
-        self, settings: Settings, backend: Backend[Any], protocol: OneHop | TwoHops
-    ) -> None:
+    def __init__(self, settings: Settings, backend: Backend[Any], protocol: Hops) -> None:
         self.backend = backend
         self.on_gpu = settings.device.type == "cuda"
         self.lock = threading.RLock()

@@ -34,9 +34,9 @@ class Lifetime:
         weakref.finalize(owner, self._dropped).atexit = False
         atexit.register(self._exiting)
 
-    def lend(self, storage: UntypedStorage) -> None:
+    def lend(self, storage: UntypedStorage | None) -> None:
         """The windows stay mapped for as long as this view of them is alive."""
-        self._loan = weakref.ref(storage)
+        self._loan = None if storage is None else weakref.ref(storage)
 
     def end(self) -> None:
         """If its wait is interrupted, nothing has been freed, and it may be called again."""

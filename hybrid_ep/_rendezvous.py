@@ -28,7 +28,7 @@ class Rendezvous:
         self.ranks = 1 if group is None else group.size()
         self.timeout = timeout
         self.store = None if group is None or self.ranks == 1 else _own_store(group)
-        self._round = 0
+        self._meetings = 0
 
     def gather(self, value: Any, during: str) -> list[Any]:
         """Every rank's value, which must survive JSON."""
@@ -70,8 +70,8 @@ class Rendezvous:
     def _meet(self, value: Any, during: str, timeout: float) -> list[Any]:
         if self.store is None:
             return [value]
-        self._round += 1
-        keys = [f"{self._round}/{rank}" for rank in range(self.ranks)]
+        self._meetings += 1
+        keys = [f"{self._meetings}/{rank}" for rank in range(self.ranks)]
         deadline, pause = time.monotonic() + timeout, 1e-4
         try:
             self.store.set(keys[self.rank], json.dumps(value))
@@ -88,7 +88,7 @@ class Rendezvous:
             group = [json.loads(theirs) for theirs in self.store.multi_get(keys)]
             # Everyone has read the round before, and a job may report for weeks.
             with contextlib.suppress(RuntimeError):
-                self.store.delete_key(f"{self._round - 1}/{self.rank}")
+                self.store.delete_key(f"{self._meetings - 1}/{self.rank}")
             return group
         except dist.DistError as error:
             raise PeerTimeout(

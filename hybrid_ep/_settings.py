@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
-from ._errors import name_ranks
-from ._rendezvous import Rendezvous
-from ._signature import FLOAT_TYPES
+from ._types import FLOAT_TYPES
 
 
 @dataclass(frozen=True)
@@ -55,29 +53,3 @@ class Settings:
 
 def row_types(device: torch.device) -> tuple[torch.dtype, ...]:
     return FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[:3]
-
-
-def agree(settings: Settings, rendezvous: Rendezvous) -> Settings:
-    """Collective. Raises on every rank or on none."""
-    equal = {
-        "hidden_size": settings.hidden_size,
-        "num_experts": settings.num_experts,
-        "dtype": str(settings.dtype),
-        "device": settings.device.type,
-        "ranks_per_node": settings.ranks_per_node,
-    }
-    largest = {"top_k": settings.top_k, "max_tokens": settings.max_tokens}
-    group = rendezvous.gather(equal | largest, "Buffer()")
-    for name in equal:
-        holders: dict[object, list[int]] = {}
-        for rank, theirs in enumerate(group):
-            holders.setdefault(theirs[name], []).append(rank)
-        if len(holders) > 1:
-            found = "; ".join(f"{value} on {name_ranks(on)}" for value, on in holders.items())
-            raise ValueError(f"{name} must be the same on every rank, but is {found}.")
-    if settings.num_experts % settings.ranks:
-        raise ValueError(
-            f"num_experts ({settings.num_experts}) must be a multiple of the group's size "
-            f"({settings.ranks})."
-        )
-    return replace(settings, **{name: max(theirs[name] for theirs in group) for name in largest})

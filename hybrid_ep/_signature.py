@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-import torch
 from torch import Tensor
+
+from ._types import ALL_TYPES, TYPE_CODES
 
 
 class Operation(IntEnum):
@@ -26,23 +27,6 @@ _NAMES = {
     Operation.INPUT_TENSOR: "input_tensor",
 }
 _PLANS = (Operation.PLAN, Operation.STATIC_PLAN)
-
-# Those that the kernels compute with, in the order of their `Type`, then 8-bit ones for probs.
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-PROBS_TYPES = (*FLOAT_TYPES, torch.float8_e4m3fn, torch.float8_e5m2)
-# `dispatch_quantized` moves any other as bytes.
-_OTHERS = {value for value in vars(torch).values() if type(value) is torch.dtype} - {*PROBS_TYPES}
-_TYPES = [*PROBS_TYPES, *sorted(_OTHERS, key=str)]
-TYPE_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-
-
-def poison_byte(dtype: torch.dtype) -> int:
-    """What a failed operation fills a result with: every byte of a NaN, if the type has one."""
-    if dtype in PROBS_TYPES:
-        return 0xFF
-    if not dtype.is_floating_point or "float4" in str(dtype):
-        return 0
-    return 0x80 if str(dtype).endswith("fnuz") else 0xFF
 
 
 def sign(
@@ -68,9 +52,9 @@ def describe(signature: int) -> str:
         return f"{name} (room for {signature >> 24} tokens, top_k {signature >> 8 & 0xFFFF})"
     if operation is Operation.INPUT_TENSOR:
         return name
-    parts = [f"width {signature >> 14 & 2**25 - 1}", str(_TYPES[signature >> 7 & 0x7F])]
+    parts = [f"width {signature >> 14 & 2**25 - 1}", str(ALL_TYPES[signature >> 7 & 0x7F])]
     if scales_code := signature >> 39 & 0x7F:
-        parts.append(f"{signature >> 46} {_TYPES[scales_code - 1]} scales")
+        parts.append(f"{signature >> 46} {ALL_TYPES[scales_code - 1]} scales")
     probs_code = signature >> 4 & 7
-    parts.append(f"{_TYPES[probs_code - 1]} probs" if probs_code else "no probs")
+    parts.append(f"{ALL_TYPES[probs_code - 1]} probs" if probs_code else "no probs")
     return f"{name} ({', '.join(parts)})"

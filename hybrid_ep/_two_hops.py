@@ -146,12 +146,12 @@ class TwoHops:
         self._read_notes(self._send_notes(signature, tables), signature, tables)
 
     def _send_notes(self, signature: int, tables: Tables | None) -> Any:
-        self._backend.barrier.sign(signature, tables, self._rail.notes_out)
+        self._backend.barrier.write_notes(signature, tables, self._rail.notes_out)
         return self._rail.start(self._rail.notes_out, self._rail.notes_in, [], [])
 
     def _read_notes(self, transfer: Any, signature: int, tables: Tables | None) -> None:
         self._rail.finish(transfer)
-        self._backend.barrier.compare(signature, tables, self._rail.notes_in)
+        self._backend.barrier.compare_notes(signature, tables, self._rail.notes_in)
 
 
 def _pitch(tables: Tables, token_bytes: int, probs: Tensor | None) -> int:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hybrid_ep._buffer import find_backend
 from hybrid_ep._cargo import Cargo
+from hybrid_ep._construction import find_backend
 from hybrid_ep._layout import BANKS_OFFSET, bank_pitch, lay_out
 from hybrid_ep._rounds import list_rounds
 from hybrid_ep._settings import Settings

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
-from hybrid_ep._network.engines import GlooEngine
+from hybrid_ep._network.engines import GlooEngine, NcclEngine
 from hybrid_ep._network.roll_call import Answer, judge
 
 from .cases import Case, Group, check_case
@@ -240,6 +240,25 @@ def test_a_network_that_cannot_connect_is_named_on_every_rank(me):
         me.patch(GlooEngine, "connect", refuse)
     with pytest.raises(HybridEPError, match=r"rank 1 could not connect .*no route to host"):
         me.buffer()
+
+
+@pytest.mark.ranks("2x1", backends=["cuda-bulk"])
+def test_a_first_transfer_that_never_arrives_is_aborted(me):
+    """NCCL has connected, but rank 1's kernel does not start, as if the link carried nothing."""
+    start, aborted, abort = NcclEngine.start, [], NcclEngine.abort
+    if me.rank == 1:
+        me.patch(NcclEngine, "start", lambda *a: (start(*a).wait(), me.dawdle(8), start(*a))[2])
+    else:
+        me.patch(NcclEngine, "start", lambda *a: (start(*a).wait(), start(*a))[1])
+    me.patch(NcclEngine, "abort", lambda engine: (abort(engine), aborted.append(engine)))
+    me.meet()
+    with pytest.raises(HybridEPError, match="could not connect"):
+        me.buffer(timeout=5)
+    torch.cuda.synchronize()
+    assert aborted
+    me.patch(NcclEngine, "start", start)
+    me.meet()
+    check_case(me, Case())
 
 
 IN, AWAY, EARLIER = Answer(5, True), Answer(4, False), Answer(4, True)

@@ -239,7 +239,7 @@ __global__ void leave_kernel(const BarrierParams p) {
   if (!control_of(p, p.rank).failed) leave_group(p);
 }
 
-__global__ void sign_kernel(const NoteParams params) {
+__global__ void write_notes_kernel(const NoteParams params) {
   const BarrierParams& p = params.barrier;
   Control& mine = control_of(p, p.rank);
   const uint64_t number = mine.notes + 1;
@@ -254,7 +254,7 @@ __global__ void sign_kernel(const NoteParams params) {
   beat(p);
 }
 
-__global__ void compare_kernel(const NoteParams params) {
+__global__ void compare_notes_kernel(const NoteParams params) {
   const BarrierParams& p = params.barrier;
   const Control& mine = control_of(p, p.rank);
   if (mine.failed) return;
@@ -310,12 +310,12 @@ void leave(const BarrierParams& params, const Launcher& launcher) {
   launcher.launch(leave_kernel, params, 1, 32);
 }
 
-void sign(const NoteParams& params, const Launcher& launcher) {
-  launcher.launch(sign_kernel, params, 1, 32);
+void write_notes(const NoteParams& params, const Launcher& launcher) {
+  launcher.launch(write_notes_kernel, params, 1, 32);
 }
 
-void compare(const NoteParams& params, const Launcher& launcher) {
-  launcher.launch(compare_kernel, params, 1, 32);
+void compare_notes(const NoteParams& params, const Launcher& launcher) {
+  launcher.launch(compare_notes_kernel, params, 1, 32);
 }
 
 void rest(const RestParams& params, const Launcher& launcher) {
@@ -326,7 +326,7 @@ void load_barrier(const Launcher& launcher) {
   for (auto kernel : {wait_done_kernel, ready_kernel, lend_kernel, leave_kernel}) {
     launcher.load(kernel);
   }
-  for (auto kernel : {sign_kernel, compare_kernel}) launcher.load(kernel);
+  for (auto kernel : {write_notes_kernel, compare_notes_kernel}) launcher.load(kernel);
   launcher.load(done_kernel);
   launcher.load(rest_kernel);
 }

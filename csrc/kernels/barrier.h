@@ -52,8 +52,8 @@ struct Failure {
 
 struct BarrierParams {
   char* windows;
-  int rank;
-  int ranks;
+  int rank;   // in its node, as everywhere in these kernels: a position
+  int ranks;  // of the node
   uint64_t signature;
   const uint64_t* plan;  // the plan's identity; null while a plan is being made
   int64_t timeout_ns;
@@ -98,9 +98,9 @@ void done(const DoneParams& params, const Launcher& launcher);
 void leave(const BarrierParams& params, const Launcher& launcher);
 
 // Writes this rank's notes, and starts the pulse.
-void sign(const NoteParams& params, const Launcher& launcher);
+void write_notes(const NoteParams& params, const Launcher& launcher);
 // Fails unless the rail's notes have arrived, healthy and for the same operation.
-void compare(const NoteParams& params, const Launcher& launcher);
+void compare_notes(const NoteParams& params, const Launcher& launcher);
 // Ends an operation, and stops the pulse.
 void rest(const RestParams& params, const Launcher& launcher);
 

@@ -8,7 +8,7 @@
 
 namespace hybrid_ep {
 
-// Mirrored by `TYPE_CODES` in hybrid_ep/_signature.py. Rows are one of the first three.
+// Mirrored by `TYPE_CODES` in hybrid_ep/_types.py. Rows are one of the first three.
 enum Type : int { kBfloat16, kFloat16, kFloat32, kFloat64 };
 
 struct Matrix {

@@ -26,7 +26,7 @@ struct Params {
 #if HYBRID_EP_HAS_BULK_COPY
 
 // What the loader tells the adders about a stage.
-struct Note {
+struct Label {
   char* out;  // where the sum goes, on its last term; else null
   float weight;
   int16_t words;   // of the chunk
@@ -34,11 +34,11 @@ struct Note {
 };
 
 struct alignas(16) Stage {
-  Note note;
+  Label label;
   uint64_t full;
   uint64_t empty;
 };
-static_assert(sizeof(Note) == 16 && sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
+static_assert(sizeof(Label) == 16 && sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
 
 // One warp's position in its pipeline's ring, as addresses in shared memory.
 struct Ring {
@@ -54,17 +54,17 @@ struct Ring {
   __device__ SharedBarrier full() const { return {stage() + uint32_t{offsetof(Stage, full)}}; }
   __device__ SharedBarrier empty() const { return {stage() + uint32_t{offsetof(Stage, empty)}}; }
 
-  __device__ void write(Note note) const {
+  __device__ void write(Label label) const {
     uint4 word;
-    memcpy(&word, &note, sizeof(note));
+    memcpy(&word, &label, sizeof(label));
     store_shared(stage(), word);
   }
 
-  __device__ Note read() const {
+  __device__ Label read() const {
     const uint4 word = load_shared(stage());
-    Note note;
-    memcpy(&note, &word, sizeof(note));
-    return note;
+    Label label;
+    memcpy(&label, &word, sizeof(label));
+    return label;
   }
 
   __device__ void advance() {
@@ -101,12 +101,12 @@ __device__ void load_terms(const Params& params, const Table& table, Ring ring, 
       const uint32_t senders = live ? live : 1;
       const int turns = __popc(senders);
       const int my_turn = senders >> lane_id() & 1 ? __popc(senders & lanes_below()) : -1;
-      const Note note{last_batch && my_turn == turns - 1 ? out : nullptr, weight,
-                      static_cast<int16_t>(bytes / 16), live != 0};
+      const Label label{last_batch && my_turn == turns - 1 ? out : nullptr, weight,
+                        static_cast<int16_t>(bytes / 16), live != 0};
       for (int turn = 0; turn < turns; ++turn, ring.advance()) {
         if (turn == my_turn) {
           ring.empty().wait(ring.parity ^ 1);
-          ring.write(note);
+          ring.write(label);
           if (live) {
             bulk_load(ring.chunk(), from, bytes, ring.full());
           } else {
@@ -135,28 +135,29 @@ __device__ void add_terms(uint32_t units, Ring ring, uint32_t unit, uint32_t str
   ring.chunks += first_word * 16;
   for (; unit < units; unit += stride) {
     Vector<kType, 16> sums[kWords] = {};
-    Note note;
+    Label label;
     do {
       ring.full().wait(ring.parity);
-      note = ring.read();
+      label = ring.read();
       // A word past the chunk's end holds anything, but its sum is never stored.
       uint4 words[kWords];
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words[i] = load_shared(ring.chunk() + i * kWarpWordBytes);
-      if (note.loaded) {
-#pragma unroll
-        for (int i = 0; i < kWords; ++i) sums[i].add(words[i], note.weight);
-      }
       // Orders these reads before the bulk load that will overwrite the stage.
       fence_shared_proxy();
       // Each lane for itself: racecheck does not let one lane's arrival speak for its warp.
       ring.empty().arrive();
+      // Only now: with few SMs, the time that a stage takes to go round sets the speed.
+      if (label.loaded) {
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) sums[i].add(words[i], label.weight);
+      }
       ring.advance();
-    } while (!note.out);
-    uint4* const out = reinterpret_cast<uint4*>(note.out) + first_word;
+    } while (!label.out);
+    uint4* const out = reinterpret_cast<uint4*>(label.out) + first_word;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if (first_word + i * 32 < note.words) store_global(out + i * 32, sums[i].pack());
+      if (first_word + i * 32 < label.words) store_global(out + i * 32, sums[i].pack());
     }
   }
 }

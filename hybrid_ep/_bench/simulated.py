@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from .._backend import Backend
-from .._buffer import find_backend
 from .._cargo import Cargo
+from .._construction import find_backend
 from .._layout import lay_out
 from .._settings import Settings
 from .._tables import Request, Tables

@@ -104,7 +104,7 @@ class CpuBarrier(Metered):
         if not self._failure.kind:
             self._give_up(_LEFT, [self._rank], signature)
 
-    def sign(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
+    def write_notes(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
         self._control.notes += 1
         number = 0 if self._failure.kind or self._failure.abandon else self._control.notes
         self._notes(notes)[:] = [_Note(signature, _identity(tables), number)] * self._nodes
@@ -113,7 +113,7 @@ class CpuBarrier(Metered):
         if self._control.notes % 2:
             self._counters.began = self._counters.stepped = time.monotonic_ns()
 
-    def compare(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
+    def compare_notes(self, signature: int, tables: CpuTables | None, notes: Tensor) -> None:
         arrived, plan = self._notes(notes), _identity(tables)
         if self._control.notes % 2 and not self._failure.kind:
             waited = time.monotonic_ns() - self._counters.stepped

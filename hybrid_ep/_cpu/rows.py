@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._failure import Failure
-from .._signature import poison_byte
+from .._types import poison_byte
 from .tables import Arrivals
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -7,8 +7,9 @@ import ctypes
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ from .structs import Guards
 from .tables import CudaTables
 
 _ALL_INTERRUPTS = 2**64 - 1
+
+Handle = TypeVar("Handle")
 
 
 class CudaBackend:
@@ -156,9 +159,16 @@ def _starting_on(device: torch.device) -> Iterator[None]:
 
 class _Memory(_C.Memory):
     def create(self, address: int, nbytes: int, shared: bool, /) -> int:
-        try:
-            return super().create(address, nbytes, shared)
-        except _C.CudaError:
-            # Torch's cache may hold most of the card without using it.
-            torch.cuda.empty_cache()
-            return super().create(address, nbytes, shared)
+        return _making_room(super().create, address, nbytes, shared)
+
+    def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:
+        return _making_room(super().create_on_fabric, address, nbytes)
+
+
+def _making_room(create: Callable[..., Handle], *arguments: int) -> Handle:
+    try:
+        return create(*arguments)
+    except _C.CudaError:
+        # Torch's cache may hold most of the card without using it.
+        torch.cuda.empty_cache()
+        return create(*arguments)

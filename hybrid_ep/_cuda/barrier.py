@@ -48,11 +48,11 @@ class CudaBarrier:
     def leave(self, signature: int) -> None:
         self._queue.leave(self._setup, signature, 0)
 
-    def sign(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
-        self._queue.sign(self._setup, signature, _identity(tables), notes.data_ptr())
+    def write_notes(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
+        self._queue.write_notes(self._setup, signature, _identity(tables), notes.data_ptr())
 
-    def compare(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
-        self._queue.compare(self._setup, signature, _identity(tables), notes.data_ptr())
+    def compare_notes(self, signature: int, tables: CudaTables | None, notes: Tensor) -> None:
+        self._queue.compare_notes(self._setup, signature, _identity(tables), notes.data_ptr())
 
     def rest(self, network_bytes: int) -> None:
         self._queue.rest(self._setup, network_bytes)

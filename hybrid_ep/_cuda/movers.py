@@ -8,7 +8,7 @@ from .. import _C
 from .._cargo import Cargo
 from .._layout import window_pitch
 from .._settings import Settings
-from .._signature import TYPE_CODES
+from .._types import TYPE_CODES
 from .._window import Windows
 from .scatter import Scatter
 from .structs import (

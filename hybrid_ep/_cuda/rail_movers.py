@@ -13,7 +13,7 @@ from .._cargo import Cargo
 from .._layout import BANKS_OFFSET, tail_offset
 from .._rounds import Round
 from .._settings import Settings
-from .._signature import TYPE_CODES
+from .._types import TYPE_CODES
 from .._window import Windows
 from .scatter import Scatter
 from .structs import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .. import _C
 from .._cargo import Cargo
 from .._layout import scales_offset
-from .._signature import TYPE_CODES
+from .._types import TYPE_CODES
 from .structs import (
     NO_PADDING,
     NO_SPAN,

@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import _C
 from .._counters import COUNTERS_OFFSET
 from .._settings import Settings
-from .._signature import TYPE_CODES, poison_byte
+from .._types import TYPE_CODES, poison_byte
 from .._window import Windows
 from .tables import CudaTables
 

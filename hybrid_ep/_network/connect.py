@@ -14,6 +14,7 @@ from .._settings import Settings
 from .engines import Engine, GlooEngine, NcclEngine
 
 _BROKEN = "could not connect"
+_ABORT_SECONDS = 1.0
 
 
 def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: Tensor) -> Engine:
@@ -52,8 +53,9 @@ def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: 
     try:
         rendezvous.settle(problem, "Buffer()")
     except BaseException:
-        if outcome == [None]:
-            engine.abort()
+        # A transfer over a broken link would hold the device for good.
+        engine.abort()
+        thread.join(_ABORT_SECONDS)
         raise
     return engine
 

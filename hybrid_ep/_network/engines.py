@@ -37,7 +37,7 @@ class Engine(Protocol):
         """Later steps follow the transfer, unless `stopped()`."""
 
     def abort(self) -> None:
-        """From another thread: ends every transfer, finished or not."""
+        """From another thread: ends every transfer, finished or not, even that of `connect`."""
 
     def close(self) -> None:
         """From another thread: lets what has been sent arrive."""
@@ -47,10 +47,11 @@ class GlooEngine:
     def __init__(self, store: dist.Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
+        self._group: Any = None
 
     def connect(self, source: Tensor, target: Tensor) -> None:
         settings = self._settings
-        self._group: Any = dist.ProcessGroupGloo(self._store, settings.node, settings.nodes, _NEVER)
+        self._group = dist.ProcessGroupGloo(self._store, settings.node, settings.nodes, _NEVER)
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         if (group := self._group) is None:
@@ -72,6 +73,8 @@ class GlooEngine:
         target.copy_(arriving)
 
     def abort(self) -> None:
+        if self._group is None:
+            return
         # Gloo has no abort, but a receive that times out fails every connection.
         for node in set(range(self._settings.nodes)) - {self._settings.node}:
             with contextlib.suppress(RuntimeError):
@@ -86,7 +89,7 @@ class GlooEngine:
 class NcclEngine:
     def __init__(self, store: dist.Store, settings: Settings) -> None:
         self._settings = settings
-        self._captured = False
+        self._captured = self._launched = False
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _NEVER
         options.is_high_priority_stream = True
@@ -97,9 +100,12 @@ class NcclEngine:
         """NCCL connects at the first transfer, and makes the host wait for its peers to do so."""
         self._adopt_thread()
         # Allocate nothing here: torch would keep a block of its cache for this stream.
-        stream = torch.cuda.Stream()
+        group, stream = self._group, torch.cuda.Stream()
         with torch.cuda.stream(stream):
             self.start(source, target, [], []).wait()
+        self._launched = True
+        if self._group is None:
+            group.abort()  # which was asked for too soon
         stream.synchronize()
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
@@ -114,7 +120,9 @@ class NcclEngine:
     def abort(self) -> None:
         self._adopt_thread()
         group, self._group = self._group, None
-        group.abort()
+        # Before that, it would wait for NCCL to connect.
+        if self._launched:
+            group.abort()
 
     def close(self) -> None:
         self._adopt_thread()

@@ -19,7 +19,7 @@ from .watchdog import Watchdog
 
 class Rail:
     """A transfer that fails raises nothing, and leaves anything in its target. It sets
-    `failure.abandon` first, which the barrier's next `compare` turns into a failure."""
+    `failure.abandon` first, which the barrier's `compare_notes` turns into a failure."""
 
     def __init__(
         self, settings: Settings, rendezvous: Rendezvous, failure: Failure, window: Tensor

@@ -1,0 +1,20 @@
+"""The types of tensors, as the kernels and the signatures number them."""
+
+import torch
+
+# Those that the kernels compute with, in the order of their `Type`, then 8-bit ones for probs.
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+PROBS_TYPES = (*FLOAT_TYPES, torch.float8_e4m3fn, torch.float8_e5m2)
+# `dispatch_quantized` moves any other as bytes.
+_OTHERS = {value for value in vars(torch).values() if type(value) is torch.dtype} - {*PROBS_TYPES}
+ALL_TYPES = [*PROBS_TYPES, *sorted(_OTHERS, key=str)]
+TYPE_CODES = {dtype: code for code, dtype in enumerate(ALL_TYPES)}
+
+
+def poison_byte(dtype: torch.dtype) -> int:
+    """What a failed operation fills a result with: every byte of a NaN, if the type has one."""
+    if dtype in PROBS_TYPES:
+        return 0xFF
+    if not dtype.is_floating_point or "float4" in str(dtype):
+        return 0
+    return 0x80 if str(dtype).endswith("fnuz") else 0xFF
