@@ -5,7 +5,7 @@
 
 A number is one node of so many ranks, and "3x2" is three nodes of two. `NODES` are the groups of
 several nodes that every test of results runs on. `backends=` on the marker narrows the back ends,
-and `slow=` names the groups that CI leaves out.
+and `slow=` names the groups that CI leaves out: by default, those of `NODES` with eight ranks.
 """
 
 import importlib.util
@@ -39,7 +39,8 @@ def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("ranks")
     names = marker.kwargs.get("backends", BACKENDS) if marker else BACKENDS
 
-    slow = marker.kwargs.get("slow", ()) if marker else ()
+    on_all_nodes = marker and set(NODES) <= set(marker.args)
+    slow = marker.kwargs.get("slow", ("2x4", "4x2") if on_all_nodes else ()) if marker else ()
 
     def case(value, name, label, shape=None):
         marks = [pytest.mark.gpu] * (name != "cpu") + [pytest.mark.slow] * (shape in slow)

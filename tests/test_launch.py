@@ -41,6 +41,7 @@ def sbatch(tmp_path):
     return submit
 
 
+@pytest.mark.slow
 def test_slurm_runs_the_benchmark(sbatch):
     assert "CPU, 2 ranks. Results checked." in sbatch(1)
 

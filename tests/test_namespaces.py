@@ -48,7 +48,14 @@ def test_a_token_crosses_the_link_once():
         pytest.param(
             (3, 1), "", "ranks 0, 1, 2.", "4 nodes of 1", id="3+1", marks=pytest.mark.slow
         ),
-        pytest.param((4, 2), "", "ranks 0, 1, 2, 3; among ranks 4, 5.", "3 nodes of 2", id="4+2"),
+        pytest.param(
+            (4, 2),
+            "",
+            "ranks 0, 1, 2, 3; among ranks 4, 5.",
+            "3 nodes of 2",
+            id="4+2",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_odd_nodes_work_and_warn_once(ranks, numbers, shared, nodes):

@@ -43,7 +43,7 @@ CORNERS = {
 }
 
 
-@pytest.mark.ranks(1, 2, 4, 8, *NODES)
+@pytest.mark.ranks(1, 2, 4, 8, *NODES, slow=["4x2"])
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corner(me, corner):
     case = CORNERS[corner]
