@@ -20,8 +20,10 @@ sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
 buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, device=device, ranks_per_node=2 // int(nodes))
 x = torch.ones(4, 8, dtype=torch.bfloat16, device=device)
 plan = buffer.plan(torch.ones(4, 1, dtype=torch.int64, device=device))
-pids = [None, None]
-dist.all_gather_object(pids, os.getpid())
+# Not by a collective: gloo's thread aborts a process that exits while it is freeing its tensors.
+store = dist.distributed_c10d._get_default_store()
+store.set(f"pid {dist.get_rank()}", str(os.getpid()))
+pids = [int(store.get(f"pid {rank}")) for rank in range(2)]
 if dist.get_rank() == 0:
     if device == "cuda":
         hybrid_ep.dispatch(x, plan)

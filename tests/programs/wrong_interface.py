@@ -15,3 +15,4 @@ with pytest.raises(hybrid_ep.HybridEPError) as caught:
     hybrid_ep.Buffer(dist.group.WORLD, **sizes, device="cpu", ranks_per_node=1, timeout=3600)
 print(caught.value)
 dist.barrier()
+dist.destroy_process_group()
