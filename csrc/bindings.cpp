@@ -215,8 +215,12 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
            [](Queue& self, const PlanContext& context, Tuple source, Tuple fields) {
              launch(self, publish_routes, publish(context, source, fields));
            })
-      .def("count_rows", [](Queue& self, const PlanContext& context,
-                            Tuple fields) { launch(self, count_rows, count(context, fields)); })
+      .def("count_rows",
+           [](Queue& self, const PlanContext& context, Tuple source, Tuple published,
+              Tuple counted) {
+             launch(self, count_rows,
+                    {publish(context, source, published), count(context, counted)});
+           })
       .def("fill_tables", [](Queue& self, const PlanContext& context,
                              Tuple fields) { launch(self, fill_tables, fill(context, fields)); })
       .def("complete_plan",

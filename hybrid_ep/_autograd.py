@@ -34,8 +34,8 @@ def dispatch_quantized(
     x: Tensor, plan: Plan, probs: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     plan._unmarked |= torch.is_grad_enabled()
-    with torch.no_grad():
-        return plan._exchange.dispatch_quantized(plan._unpacked(), x, probs, scales)
+    tensors = (_detached(x), _detached(probs), _detached(scales))
+    return plan._exchange.dispatch_quantized(plan._unpacked(), *tensors)
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
@@ -58,6 +58,11 @@ def _needs_gradient(matrix: Tensor, scalars: Tensor | None) -> bool:
         torch.is_grad_enabled()
         and (matrix.requires_grad or (scalars is not None and scalars.requires_grad))
     )
+
+
+def _detached(tensor: Any) -> Any:
+    """Cheaper than `no_grad`."""
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
 def _ordinary(gradient: Tensor) -> Tensor:

@@ -153,14 +153,15 @@ class Exchange:
             signature = sign(Operation.DISPATCH_QUANTIZED, x, probs, scales)
             if scales is None:
                 cargo = _load(tables, x, probs, torch.float8_e4m3fn)
-                shape = (tables.num_rows, ceil_div(x.shape[1], BLOCK_VALUES))
-                cargo.quantises, row_scales = True, x.new_empty(shape, dtype=torch.float32)
+                blocks = ceil_div(x.shape[1], BLOCK_VALUES)
+                row_scales = x.new_empty(tables.num_rows, blocks, dtype=torch.float32)
+                cargo.quantises, cargo.row_scales = True, row_scales
+                self._send(signature, tables, cargo)
             else:
                 cargo = _load(tables, x, probs)
-                cargo.scales = _dense_rows(scales)
-                row_scales = scales.new_empty((tables.num_rows, scales.shape[1]))
-            cargo.row_scales = row_scales
-            self._send(signature, tables, *cargo.split(widest_token(self.settings)))
+                row_scales = scales.new_empty(tables.num_rows, scales.shape[1])
+                cargo.scales, cargo.row_scales = _dense_rows(scales), row_scales
+                self._send(signature, tables, *cargo.split(widest_token(self.settings)))
         return cargo.rows, row_scales, cargo.row_probs
 
     def combine(
@@ -220,4 +221,4 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
 
 def _dense_rows(matrix: Tensor) -> Tensor:
     """The movers take any distance between rows, but none within one."""
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return matrix if matrix.stride()[1] == 1 else matrix.contiguous()

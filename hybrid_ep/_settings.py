@@ -24,10 +24,12 @@ class Settings:
     timeout: float = 600.0
     nodes: int = 1  # each is a run of `node_size` adjacent ranks
     row_types: tuple[torch.dtype, ...] = field(init=False)
+    row_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         # Every call checks its rows against these, and a device's type is slow to read.
         object.__setattr__(self, "row_types", row_types(self.device))
+        object.__setattr__(self, "row_bytes", self.hidden_size * self.dtype.itemsize)
 
     @property
     def node_size(self) -> int:
@@ -45,10 +47,6 @@ class Settings:
     @property
     def local_experts(self) -> int:
         return self.num_experts // self.ranks
-
-    @property
-    def row_bytes(self) -> int:
-        return self.hidden_size * self.dtype.itemsize
 
 
 def row_types(device: torch.device) -> tuple[torch.dtype, ...]:

@@ -71,15 +71,16 @@ __device__ inline void find_first_records(const PlanContext& c, const int* route
   __syncthreads();
 }
 
-// Sets `next` to what earlier blocks counted, and finds the first records.
-__device__ inline void start_counters(const PlanContext& c, const int* block_counts, int* next,
+// Sets `next` to what the first `earlier` of so many blocks counted, and finds the first records.
+__device__ inline void start_counters(const PlanContext& c, int earlier, int blocks, int* next,
                                       int* first_record) {
+  const int* const block_counts = c.at<int>(c.rank, c.region.block_counts);
   __shared__ int routes_to[kMaxNodeSize];
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) next[i] = 0;
   if (threadIdx.x < kMaxNodeSize) routes_to[threadIdx.x] = 0;
   __syncthreads();
-  const int cells = gridDim.x * columns.size;
+  const int cells = blocks * columns.size;
   constexpr int kInFlight = 4;
   for (int first = threadIdx.x; first < cells; first += kInFlight * kPlanThreads) {
     int loaded[kInFlight];
@@ -96,7 +97,7 @@ __device__ inline void start_counters(const PlanContext& c, const int* block_cou
         atomicMax(&next[column], loaded[k]);
         continue;
       }
-      if (block < blockIdx.x) atomicAdd(&next[column], loaded[k]);
+      if (block < earlier) atomicAdd(&next[column], loaded[k]);
       if (column >= columns.routes && column < columns.visits) {
         atomicAdd(&routes_to[column - columns.routes], loaded[k]);
       }
@@ -106,7 +107,7 @@ __device__ inline void start_counters(const PlanContext& c, const int* block_cou
   find_first_records(c, routes_to, first_record);
 }
 
-// By the last block, whose counters have reached the totals.
+// By a block whose counters have reached the totals.
 __device__ inline void write_summary(const PublishParams& p, const int* totals,
                                      const int* first_record) {
   const PlanContext& c = p.context;

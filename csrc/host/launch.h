@@ -42,6 +42,8 @@ struct Launcher {
   bool early;        // a kernel may be started while the one before it is running
 
   // Kernels walk their work with the grid's stride, so `blocks` is only how many could be busy.
+  int grid(int64_t blocks) const { return std::clamp<int64_t>(blocks, 1, sms); }
+
   // One that `starts_early` must call wait_for_previous_kernel() before it touches global memory.
   template <typename Params>
   void launch(Kernel<Params> kernel, Params params, int64_t blocks, int threads,
@@ -50,13 +52,12 @@ struct Launcher {
     cudaLaunchAttribute attribute{};
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        dim3(static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, sms))),
-        dim3(threads),
-        static_cast<size_t>(dynamic_shared_bytes),
-        stream,
-        &attribute,
-        starts_early ? 1u : 0u};
+    const cudaLaunchConfig_t config{dim3(grid(blocks)),
+                                    dim3(threads),
+                                    static_cast<size_t>(dynamic_shared_bytes),
+                                    stream,
+                                    &attribute,
+                                    starts_early ? 1u : 0u};
     check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
           "cudaLaunchKernelExC");
   }

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
   let_next_kernel_start();
   if (has_failed(c)) return;
   __shared__ int first_record[kMaxNodeSize + 1];
-  start_counters(c, c.at<int>(c.rank, c.region.block_counts), next, first_record);
+  start_counters(c, blockIdx.x, gridDim.x, next, first_record);
   sort_routes(p, next, first_record, c.at<int>(c.rank, c.region.targets));
 }
 
@@ -52,6 +52,24 @@ __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountPa
   // The host of an exact plan is watching the failure record too.
   if (has_failed(p.context)) return count_nothing(p);
   count_rows(p, counts, handover_in_window(p.context));
+}
+
+// No barrier parts a lone rank's steps, so its rows are counted before its routes are sorted. The
+// sort then runs while the host is on its way from the report to the dispatch.
+struct CountAloneParams {
+  TallyParams tally;
+  int blocks;  // that counted the routes
+};
+
+__global__ void __launch_bounds__(kPlanThreads) count_alone_kernel(const CountAloneParams p) {
+  extern __shared__ int counts[];
+  __shared__ int first_record[kMaxNodeSize + 1];
+  const PlanContext& c = p.tally.count.context;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  start_counters(c, p.blocks, p.blocks, counts, first_record);
+  write_summary(p.tally.publish, counts, first_record);
+  count_rows(p.tally.count, counts, handover_in_window(c));
 }
 
 // Rounds need more registers than a full block has.
@@ -123,23 +141,42 @@ bool is_small(const PlanContext& c, int routes, const Launcher& launcher) {
   return routes <= kSmallRoutes && c.experts <= experts;
 }
 
+bool is_small(const PublishParams& p, const Launcher& launcher) {
+  return is_small(p.context, p.routing.tokens * p.routing.width, launcher);
+}
+
+// Both kernels must have the same grid: a block's counts are for its own share of the tokens.
+int sort_blocks(const Routing& routing, const Launcher& launcher) {
+  return launcher.grid(
+      std::min(kMaxSortBlocks, ceil_div(routing.tokens * routing.width, kPlanThreads)));
+}
+
+int counts_bytes(const PlanContext& c) { return Columns(c).size * sizeof(int); }
+
 }  // namespace
 
 void publish_routes(const PublishParams& params, const Launcher& launcher) {
-  const int routes = params.routing.tokens * params.routing.width;
-  if (is_small(params.context, routes, launcher)) {
-    return launcher.launch(publish_small_kernel, params, 1, kPlanThreads,
-                           small_shared_bytes(params.context));
+  const PlanContext& c = params.context;
+  if (is_small(params, launcher)) {
+    return launcher.launch(publish_small_kernel, params, 1, kPlanThreads, small_shared_bytes(c));
   }
-  // Both kernels must have the same grid: a block's counts are for its own share of the tokens.
-  const int blocks = std::min(kMaxSortBlocks, ceil_div(routes, kPlanThreads));
-  const int shared_bytes = Columns(params.context).size * sizeof(int);
-  launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, shared_bytes);
-  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, shared_bytes, launcher.early);
+  const int blocks = sort_blocks(params.routing, launcher);
+  launcher.launch(count_routes_kernel, params, blocks, kPlanThreads, counts_bytes(c));
+  launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, counts_bytes(c));
 }
 
-void count_rows(const CountParams& params, const Launcher& launcher) {
-  launcher.launch(count_rows_kernel, params, 1, kCountThreads, params.context.experts * sizeof(int),
+void count_rows(const TallyParams& params, const Launcher& launcher) {
+  const PlanContext& c = params.count.context;
+  if (c.alone() && !is_small(params.publish, launcher)) {
+    const int blocks = sort_blocks(params.publish.routing, launcher), bytes = counts_bytes(c);
+    launcher.launch(count_routes_kernel, params.publish, blocks, kPlanThreads, bytes);
+    launcher.launch(count_alone_kernel, {params, blocks}, 1, kPlanThreads, bytes, launcher.early);
+    launcher.launch(sort_routes_kernel, params.publish, blocks, kPlanThreads, bytes,
+                    launcher.early);
+    return;
+  }
+  if (c.alone()) publish_routes(params.publish, launcher);
+  launcher.launch(count_rows_kernel, params.count, 1, kCountThreads, counts_bytes(c),
                   launcher.early);
 }
 
@@ -155,8 +192,7 @@ void complete_plan(const CompleteParams& params, const Launcher& launcher) {
   const int routes = c.alone() ? params.publish.routing.tokens * params.publish.routing.width
                                : params.fill.space_for_visits / c.ranks * c.top_k;
   if (c.rounds || !is_small(c, routes, launcher) || params.count.room.rows > kSmallRows) {
-    if (c.alone()) publish_routes(params.publish, launcher);
-    count_rows(params.count, launcher);
+    count_rows({params.publish, params.count}, launcher);
     fill_tables(params.fill, launcher);
   } else if (c.alone()) {
     const int published = c.region.records - c.region.summary + routes * sizeof(Record);
@@ -171,6 +207,7 @@ void load_plan(const Launcher& launcher) {
     launcher.load(kernel);
   }
   launcher.load(count_rows_kernel);
+  launcher.load(count_alone_kernel);
   for (auto kernel : {fill_tables_kernel<false>, fill_tables_kernel<true>}) launcher.load(kernel);
   for (auto kernel : {complete_small_kernel, plan_small_kernel}) launcher.load(kernel);
 }

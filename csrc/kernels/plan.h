@@ -216,8 +216,14 @@ struct FillParams {
   int* rows;        // out: each entry's row, then the rows that are padding, then the unused ones
 };
 
+// A rank that is alone publishes nothing beforehand, since no barrier follows.
+struct TallyParams {
+  PublishParams publish;  // only for such a rank
+  CountParams count;
+};
+
 void publish_routes(const PublishParams& params, const Launcher& launcher);
-void count_rows(const CountParams& params, const Launcher& launcher);
+void count_rows(const TallyParams& params, const Launcher& launcher);
 void fill_tables(const FillParams& params, const Launcher& launcher);
 
 // The steps of a static plan that no barrier parts. A small batch takes them in one launch.

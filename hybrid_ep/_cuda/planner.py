@@ -66,8 +66,8 @@ class CudaPlanner:
         return tables
 
     def publish(self, tables: CudaTables, routing: Tensor) -> None:
-        if self._settings.ranks == 1 and tables.request.is_static:
-            # No barrier follows, so `count` can do this in the same launch.
+        if self._settings.ranks == 1:
+            # No barrier follows, so `count` can do this in whichever order is fastest.
             self._held_back = describe_routing(tables, routing)
         else:
             self.post(tables, describe_routing(tables, routing))
@@ -79,24 +79,24 @@ class CudaPlanner:
 
     def count(self, tables: CudaTables) -> Counts:
         request, experts = tables.request, self._settings.local_experts
-        context = self.context(tables.layout)
         real, padded = self._int64.new_empty(experts), self._int64.new_empty(experts)
         offsets = self._int32.new_empty(experts)
         bounds = (tables.entry_bounds, tables.pull_bounds, tables.push_bounds, tables.idle_bounds)
         results = (real.data_ptr(), padded.data_ptr(), offsets.data_ptr(), tables.identity)
         fields = (*_room(request), *results, *bounds)
+        published = (self.context(tables.layout), self._held_back, (tables.cells, tables.terms))
         if request.is_static:
             overflowed = self._int32.new_empty((), dtype=torch.bool)
             self._queue.complete_plan(
-                context,
-                self._held_back,
-                (tables.cells, tables.terms),
+                *published,
                 (*fields, overflowed.data_ptr(), self._misrouting, 0, 0, self._counters),
                 _fill_fields(tables, static_space(self._settings, request)),
             )
             return Counts(real, padded, offsets, overflowed)
         self._ticket += 1
-        self._queue.count_rows(context, (*fields, 0, 0, self._report, self._ticket, self._counters))
+        self._queue.count_rows(
+            *published, (*fields, 0, 0, self._report, self._ticket, self._counters)
+        )
         # Whatever the host does after its wait leaves the device idle. So fill the tables now, at
         # about the size of recent plans; `fill` does it again if that proves too small.
         self._fill(tables, self._likely_rows, self._likely_visits)

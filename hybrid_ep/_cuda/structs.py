@@ -26,7 +26,8 @@ def row_bytes_of(matrix: Tensor) -> int:
 
 
 def matrix_of(matrix: Tensor, first_row: int = 0) -> Pair:
-    pitch = matrix.stride(0) * matrix.itemsize
+    # Indexing the tuple is faster than parsing an argument.
+    pitch = matrix.stride()[0] * matrix.itemsize
     return matrix.data_ptr() + first_row * pitch, pitch
 
 
