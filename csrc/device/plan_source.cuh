@@ -7,10 +7,15 @@
 
 namespace hybrid_ep {
 
-// A route's target is `rank << 16 | expert`.
-constexpr int kNoTarget = -1;
-__device__ inline int rank_of(int target) { return target >> 16; }
-__device__ inline int expert_of(int target) { return target & 0xffff; }
+// What the first step tells the second about a route.
+struct alignas(4) Target {
+  uint32_t expert : 14;
+  uint32_t rank : 8;
+  uint32_t slot : 8;   // if it leads: how many other ranks the token's earlier routes go to
+  uint32_t leads : 1;  // it is the token's first route to that rank
+  uint32_t live : 1;
+};
+static_assert(sizeof(Target) == sizeof(int));
 
 // Where each count lies in a block's row of `block_counts`, and in its shared memory.
 struct Columns {
@@ -30,7 +35,7 @@ struct Columns {
 
 // A thread for each token: checks its routes, writes them in one form, and counts them.
 // `counts` is in shared memory.
-__device__ inline void count_routes(const PublishParams& p, int* counts, int* targets) {
+__device__ inline void count_routes(const PublishParams& p, int* counts, Target* targets) {
   const PlanContext& c = p.context;
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) counts[i] = 0;
@@ -41,18 +46,21 @@ __device__ inline void count_routes(const PublishParams& p, int* counts, int* ta
   for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
     const int first_route = token * p.routing.width;
     BitSet visited;
-    const auto keep = [&](int route, int expert, int cell) {
-      const int rank = by_rank(expert);
-      targets[first_route + route] = rank << 16 | expert;
+    uint32_t slots = 0;
+    const auto keep = [&](int route, uint32_t expert, int cell) {
+      const uint32_t rank = by_rank(expert);
+      const bool leads = visited.add(rank);
+      targets[first_route + route] = {expert, rank, slots, leads, true};
+      slots += leads && rank != c.rank;
       p.cells[first_route + route] = cell;
       atomicAdd(&counts[expert], 1);
       atomicAdd(&counts[columns.routes + rank], 1);
-      if (visited.add(rank)) atomicAdd(&counts[columns.visits + rank], 1);
+      if (leads) atomicAdd(&counts[columns.visits + rank], 1);
     };
     int routes = read_token(p.routing, c.experts, token, &counts[columns.widest],
                             &counts[columns.bad], keep);
     for (; routes < p.routing.width; ++routes) {
-      targets[first_route + routes] = kNoTarget;
+      targets[first_route + routes] = {};
       p.cells[first_route + routes] = -1;
     }
   }
@@ -161,7 +169,7 @@ struct Tally {
 // A thread for each route: numbers it within its expert and its destination, and writes its record.
 // `next` has the block's first numbers, in shared memory.
 __device__ inline void sort_routes(const PublishParams& p, int* next, const int* first_record,
-                                   const int* targets) {
+                                   const Target* targets) {
   __shared__ Tally expert_tallies[kPlanThreads], route_tallies[kMaxNodeSize],
       visit_tallies[kMaxNodeSize];
   const PlanContext& c = p.context;
@@ -170,28 +178,28 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
   const BlockShare share(p.routing.tokens);
   const int width = p.routing.width;
   const int end = share.end * width, local_experts = c.experts / c.ranks;
+  // Each batch moves a thread on by so many tokens and columns.
+  const int tokens_on = kPlanThreads / max(width, 1), columns_on = kPlanThreads - tokens_on * width;
+  int token = share.begin + threadIdx.x / max(width, 1), column = threadIdx.x % max(width, 1);
   for (int first = share.begin * width; first < end; first += kPlanThreads) {
-    const int route = first + threadIdx.x, token = route / width;
-    const int target = route < end ? targets[route] : kNoTarget;
-    const bool live = target != kNoTarget;
-    const int rank = rank_of(target), expert = expert_of(target);
-
-    BitSet remote;
-    int fanout = 0;
-    bool leads = live;
-    const int others_end = live ? (token + 1) * width : 0;
-#pragma unroll 4
-    for (int other = token * width; other < others_end; ++other) {
-      const int other_rank = rank_of(targets[other]);
-      if (other_rank >= 0 && other_rank != c.rank) remote.add(other_rank);
-      fanout += other_rank == rank;
-      leads &= other_rank != rank || other >= route;
-    }
+    const int route = first + threadIdx.x;
+    const Target target = route < end ? targets[route] : Target{};
+    const bool live = target.live, leads = target.leads;
+    const int rank = target.rank, expert = target.expert;
 
     const uint32_t same_rank = lanes_with_same(rank, c.ranks, __ballot_sync(kAllLanes, live));
     const uint32_t same_rank_leads = same_rank & __ballot_sync(kAllLanes, leads);
     const int local_expert = expert - rank * local_experts;
     const uint32_t same_expert = lanes_with_same(local_expert, local_experts, same_rank);
+
+    // The token's routes from this one on lie in the lanes above, and then beyond this warp.
+    const int left = width - column;
+    int fanout = __popc(same_rank >> lane_id() & __funnelshift_lc(~0u, 0u, left));
+#pragma unroll 1
+    for (int ahead = 32 - lane_id(); leads && ahead < left; ++ahead) {
+      const Target other = targets[route + ahead];
+      fanout += other.live && other.rank == rank;
+    }
 
     // Where this batch's numbers start.
     int place = live ? next[expert] : 0;
@@ -222,7 +230,7 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
     }
     __syncthreads();
 
-    const int slot = live ? remote.count_below(rank) : 0;
+    const int slot = target.slot;
     if (route < end) {
       p.terms[route] = leads && rank != c.rank ? ~(token * c.slots_per_token + slot) : kNoTerm;
     }
@@ -234,6 +242,8 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
                                                 static_cast<uint16_t>(local_expert),
                                                 static_cast<uint16_t>(leads ? fanout : 0)};
     }
+    token += tokens_on, column += columns_on;
+    if (column >= width) ++token, column -= width;
   }
   if (blockIdx.x == gridDim.x - 1) write_summary(p, next, first_record);
 }

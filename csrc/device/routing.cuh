@@ -18,11 +18,6 @@ struct BitSet {
   }
 
   __device__ bool has(int member) const { return bits >> member & 1; }
-
-  __device__ int count_below(int member) const {
-    const unsigned __int128 below = bits & ((static_cast<unsigned __int128>(1) << member) - 1);
-    return __popcll(static_cast<uint64_t>(below)) + __popcll(static_cast<uint64_t>(below >> 64));
-  }
 };
 
 // Divides by a count of experts, exactly for numbers of up to 15 bits.

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
   const PlanContext& c = p.context;
   let_next_kernel_start();
   if (has_failed(c)) return;
-  count_routes(p, counts, c.at<int>(c.rank, c.region.targets));
+  count_routes(p, counts, c.at<Target>(c.rank, c.region.targets));
   const int size = Columns(c).size;
   int* const mine = c.at<int>(c.rank, c.region.block_counts) + blockIdx.x * size;
   for (int i = threadIdx.x; i < size; i += blockDim.x) mine[i] = counts[i];
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const Publish
   if (has_failed(c)) return;
   __shared__ int first_record[kMaxNodeSize + 1];
   start_counters(c, blockIdx.x, gridDim.x, next, first_record);
-  sort_routes(p, next, first_record, c.at<int>(c.rank, c.region.targets));
+  sort_routes(p, next, first_record, c.at<Target>(c.rank, c.region.targets));
 }
 
 __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountParams p) {
@@ -84,7 +84,7 @@ __device__ void publish_small(const PublishParams& p) {
   extern __shared__ int counts[];
   __shared__ int first_record[kMaxNodeSize + 1];
   const Columns columns(p.context);
-  int* const targets = counts + columns.size;
+  auto* const targets = reinterpret_cast<Target*>(counts + columns.size);
   count_routes(p, counts, targets);
   find_first_records(p.context, counts + columns.routes, first_record);
   // With no earlier block, every counter starts at zero.

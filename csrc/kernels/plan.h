@@ -37,7 +37,7 @@ struct alignas(16) Record {
   int route;            // token * width + column, at the source
   int place;            // among the source's routes to this expert
   uint32_t visit : 24;  // among the source's tokens that come to this rank
-  uint32_t slot : 8;    // which of the token's slots is this rank's
+  uint32_t slot : 8;    // with a fanout: which of the token's slots is this rank's
   uint16_t expert;      // among the destination's experts
   uint16_t fanout;      // on a token's first route to this rank, how many it has; else 0
 };
@@ -123,7 +123,7 @@ struct PlanRegion {
   int64_t summary;        // Summary; read by peers
   int64_t expert_counts;  // int[experts]; read by peers
   int64_t records;        // Record[routes]; read by peers
-  int64_t targets;        // int[routes]
+  int64_t targets;        // Target[routes], of 4 bytes
   int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * ranks + 2]
   int64_t sizes;          // Sizes
   int64_t sources;        // Source[ranks]

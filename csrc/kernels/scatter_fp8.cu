@@ -13,60 +13,50 @@ constexpr int kMaxOctets = 8;  // that a lane holds of a chunk
 constexpr int kStages = 6;
 
 struct Stage {
-  Item item;
   uint4 values[kMaxOctets * kWarpValues / 16];
   uint32_t scales[kMaxOctets * kWarpValues / kBlockValues];
 };
 
-// A warp's units of work, with their chunks of quantised tokens fetched ahead to hide a peer's
-// latency. A chunk is counted in values, which are bytes here.
+// A warp's chunks of quantised tokens, fetched ahead to hide a peer's latency. A chunk is counted
+// in values, which are bytes here.
 class ChunkStream {
  public:
   __device__ ChunkStream(const Fp8ScatterParams& p, const Table& table, const Chunking& chunking,
                          Stage* ring)
-      : p_(p), table_(table), chunking_(chunking), ring_(ring) {
+      : p_(p), table_(table), chunking_(chunking), ring_(ring), unit_(grid_warp_id()) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) refill();
   }
 
   __device__ bool brings(const Item& item) const { return item.rank != kLocal || p_.local_is_fp8; }
 
-  // Of the oldest chunk, or of one so many behind it.
-  __device__ Item item(int behind) const { return ring_[(fetched_ + behind) % kStages].item; }
-
   // Waits for the oldest chunk.
   __device__ const Stage& front() const {
     wait_copy_groups<kStages - 1>();
     // A lane reads what others have fetched.
     __syncwarp();
-    return ring_[fetched_ % kStages];
+    return ring_[stage_];
   }
 
   // Drops the oldest chunk, and fetches the next one in its place.
   __device__ void refill() {
-    Stage& stage = ring_[fetched_ % kStages];
-    const uint32_t unit = grid_warp_id() + fetched_ * grid_warps();
-    // A lookup queues behind the stores, so each lane makes one for all 32 at once.
-    if (fetched_ % 32 == 0) {
-      upcoming_ = load_item(table_, chunking_.item(unit + lane_id() * grid_warps()));
-    }
-    // Every lane has read the stage by now.
+    // Every lane has read it by now.
     __syncwarp();
-    if (lane_id() == fetched_ % 32) stage.item = upcoming_;
-    __syncwarp();
-    if (const Item item = stage.item; item.count && brings(item)) {
+    const Item item = load_item(table_, chunking_.item(unit_));
+    if (item.count && brings(item)) {
       const char* const token = p_.scatter.from.of(item);
-      const int first = chunking_.offset(unit), values = chunking_.bytes(unit);
+      const int first = chunking_.offset(unit_), values = chunking_.bytes(unit_);
       for (int i = lane_id(); i * 16 < values; i += 32) {
-        copy_async(stage.values + i, reinterpret_cast<const uint4*>(token + first) + i);
+        copy_async(ring_[stage_].values + i, reinterpret_cast<const uint4*>(token + first) + i);
       }
       const auto* const scales = reinterpret_cast<const uint32_t*>(token + round_up(p_.width, 16));
       if (lane_id() * kBlockValues < values) {
-        copy_async(stage.scales + lane_id(), scales + first / kBlockValues + lane_id());
+        copy_async(ring_[stage_].scales + lane_id(), scales + first / kBlockValues + lane_id());
       }
     }
     end_copy_group();
-    ++fetched_;
+    unit_ += grid_warps();
+    stage_ = (stage_ + 1) % kStages;
   }
 
  private:
@@ -74,8 +64,8 @@ class ChunkStream {
   const Table& table_;
   const Chunking& chunking_;
   Stage* const ring_;
-  uint32_t fetched_ = 0;
-  Item upcoming_;
+  uint32_t unit_;
+  int stage_ = 0;
 };
 
 template <Type kType, bool kRestores, bool kAligned>
@@ -93,30 +83,17 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   const Chunking chunking(params.width, kOctets * kWarpValues, kWarpValues);
   ChunkStream stream(params, table, chunking,
                      reinterpret_cast<Stage*>(shared) + warp_id() * kStages);
-
-  // A token that the stream does not bring is loaded a unit ahead, and so is the first of its rows.
-  Input inputs[kOctets];
-  const auto look_ahead = [&](const Item& item, uint32_t unit) {
-    const int first = chunking.offset(unit);
-    const int end = item.count && !stream.brings(item) ? first + chunking.bytes(unit) : 0;
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      inputs[i].load(p.from.local.row(item.index), first + 8 * lane_id() + i * kWarpValues, end);
-    }
-    return load_entry(table, item, lane_id());
-  };
-  int next_row = look_ahead(stream.item(0), grid_warp_id());
-  // Their chains of lookups overlap those loads.
   scatter_side_jobs<Output::kAccess>(p);
   if (!kRestores) zero_rows<4>(p.padding, params.scales, 4 * ceil_div(params.width, kBlockValues));
 
   const int half = lane_id() / kBlockLanes;
   for (uint32_t unit = grid_warp_id(); unit < chunking.units(table); unit += grid_warps()) {
+    const Item item = load_item(table, chunking.item(unit));
     const int first = chunking.offset(unit), end = first + chunking.bytes(unit);
     const int mine = first + 8 * lane_id();
+    int row = load_entry(table, item, lane_id());
     Quantised parts[kOctets];
     const Stage& stage = stream.front();
-    const Item item = stage.item;
     if (stream.brings(item)) {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
@@ -124,6 +101,10 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
                     __uint_as_float(stage.scales[2 * i + half])};
       }
     } else {
+      Input inputs[kOctets];
+#pragma unroll
+      for (int i = 0; i < kOctets; ++i)
+        inputs[i].load(p.from.of(item), mine + i * kWarpValues, end);
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) parts[i] = quantise<kType>(inputs[i]);
     }
@@ -141,8 +122,6 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
         if (i == lane_id() % kBlockLanes) scale = parts[i].scale;
       }
     }
-    int row = next_row;
-    next_row = look_ahead(stream.item(1), unit + grid_warps());
     for (int entry = 0; entry < item.count;
          row = load_entry(table, item, (entry += 32) + lane_id())) {
       for (uint32_t left = __ballot_sync(kAllLanes, row != kNoTerm); left; left &= left - 1) {
