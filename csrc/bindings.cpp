@@ -90,18 +90,8 @@ PublishParams publish(const PlanContext& context, Tuple source, Tuple fields) {
 
 CountParams count(const PlanContext& context, Tuple fields) {
   Fields next(fields);
-  return {context,
-          {next, next, next},
-          next,
-          next,
-          next,
-          next,
-          {next, next, next, next},
-          next,
-          next,
-          next,
-          next,
-          next};
+  return {context, {next, next, next}, next, next, next, next, {next, next, next, next}, next,
+          next,    {next, next},       next};
 }
 
 FillParams fill(const PlanContext& context, Tuple fields) {
@@ -231,9 +221,9 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
                      fill(context, filled)});
            })
       .def(
-          "await_report",
-          [](Queue& self, uint64_t report, uint64_t ticket, uint64_t failure) {
-            return self.await(&reinterpret_cast<const Report*>(report)->ticket, ticket,
+          "await_news",
+          [](Queue& self, uint64_t address, uint32_t ticket, int words, uint64_t failure) {
+            return self.await({reinterpret_cast<uint64_t*>(address), ticket}, words,
                               &reinterpret_cast<const Failure*>(failure)->kind);
           },
           py::call_guard<py::gil_scoped_release>());
@@ -297,7 +287,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("COUNTERS_BYTES") = sizeof(Counters);
   module.attr("FAILURE_BYTES") = sizeof(Failure);
   module.attr("BLOCK_VALUES") = kBlockValues;
-  module.attr("REPORT_BYTES") = sizeof(Report);
+  module.attr("NEWS_WORDS") = int{kNewsWords};
 
   module.def("count_interrupts", count_interrupts);
   bind_memory(module);

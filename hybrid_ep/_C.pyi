@@ -13,7 +13,7 @@ CONTROL_BYTES: int
 FAILED_OFFSET: int
 COUNTERS_BYTES: int
 FAILURE_BYTES: int
-REPORT_BYTES: int
+NEWS_WORDS: int
 BLOCK_VALUES: int
 
 _Table: TypeAlias = tuple[int, int, int, int, int]
@@ -95,7 +95,7 @@ class Queue:
         fill: _Fields,
         /,
     ) -> None: ...
-    def await_report(self, report: int, ticket: int, failure: int, /) -> bool: ...
+    def await_news(self, address: int, ticket: int, words: int, failure: int, /) -> bool: ...
     def scatter_rows(
         self,
         table: _Table,

@@ -29,12 +29,13 @@ class Gate:
         self.suspended = False
         self.closed: str | None = None  # why
         self._final_error: HybridEPError | None = None
+        self._failure = backend.failure
         self._settings = settings
         self._protocol = protocol
 
     def raise_if_unusable(self) -> None:
-        self.raise_if_broken()
-        if self.suspended:
+        if self.closed or self._final_error or self._failure.kind or self.suspended:
+            self.raise_if_broken()
             raise HybridEPError("This buffer is suspended. Call resume() first, on every rank.")
 
     def raise_if_broken(self) -> None:
@@ -42,7 +43,7 @@ class Gate:
             raise HybridEPError(self.closed)
         if self._final_error is not None:
             raise copy.copy(self._final_error)
-        if self.backend.failure.kind:
+        if self._failure.kind:
             raise self._protocol.error()
 
     @contextlib.contextmanager
@@ -66,7 +67,7 @@ class Gate:
     def break_off(self, cause: object) -> None:
         """An exception has ended an operation half way."""
         signature, self.unfinished = self.unfinished, 0
-        if self._settings.ranks > 1 and not self.backend.failure.kind:
+        if self._settings.ranks > 1 and not self._failure.kind:
             self._out_of_step(describe(signature), cause)
             self._protocol.leave(signature)
 

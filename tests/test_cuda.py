@@ -19,7 +19,7 @@ BULK = ["cuda-bulk"]
 
 def test_python_mirrors_the_extension():
     extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
-    from hybrid_ep._cuda.planner import _REPORT_WORDS
+    from hybrid_ep._cuda.planner import _NEWS_WORDS
 
     assert extension.MAX_NODE_SIZE == _limits.MAX_NODE_SIZE
     assert extension.MAX_NODES == _limits.MAX_NODES
@@ -29,7 +29,7 @@ def test_python_mirrors_the_extension():
     assert extension.CONTROL_BYTES <= _counters.COUNTERS_OFFSET
     assert ctypes.sizeof(_counters.Counters) == extension.COUNTERS_BYTES
     assert ctypes.sizeof(_failure.Failure) == extension.FAILURE_BYTES
-    assert 8 * _REPORT_WORDS == extension.REPORT_BYTES
+    assert extension.NEWS_WORDS == _NEWS_WORDS
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=BOTH)

@@ -12,6 +12,9 @@ from .reference import quantise
 E4M3 = torch.float8_e4m3fn
 CORNERS = [
     Case((9, 0, 30), 7168, top_k=(4,), pad_multiple=(4,), form=FORMS),
+    # Enough wide tokens for bulk copies, with scales that they can and cannot take.
+    Case((90, 0, 25), 5120, top_k=(3,), routing="unrouted", dtype=torch.float16, static=MIXED),
+    Case((26,), 5008, top_k=(40,), routing="holes", dtype=torch.float32, pad_multiple=(8,)),
     Case(hidden=2880, dtype=torch.float16, routing="unrouted", static=MIXED),
     Case((7,), 4104, top_k=(40,), routing="holes", dtype=torch.float32, pad_multiple=(8,)),
     Case(hidden=391, pad_multiple=(8,), probs_dtype=torch.float64, static=MIXED[1:]),

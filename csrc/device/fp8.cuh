@@ -11,6 +11,7 @@
 
 namespace hybrid_ep {
 
+constexpr int kWarpValues = 32 * 8;
 constexpr int kBlockLanes = kBlockValues / 8;
 
 // If kAligned, the row's width is a multiple of eight, and its address suits the widest access.

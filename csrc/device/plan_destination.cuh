@@ -37,6 +37,10 @@ struct Totals {
   int dropped;  // nonzero if any
 };
 
+__device__ inline void tell(const News& news, int word, uint32_t value) {
+  store_relaxed(news.words + word, uint64_t{news.ticket} << 32 | value);
+}
+
 // A thread for each source.
 __device__ inline Source read_summary(const PlanContext& c, int turn, Totals& totals) {
   const int rank = source_rank(c, turn);
@@ -112,7 +116,7 @@ __device__ inline void lay_out_experts(const CountParams& p, const int* counts, 
       const int start = packed ? packed_start : expert * room.expert_capacity;
       if (padded > real) atomicAdd(&totals.padding, padded - real);
       if (real < wanted) atomicOr(&totals.dropped, 1);
-      if (p.report) reinterpret_cast<int64_t*>(p.report + 1)[expert] = padded;
+      if (p.news.words) tell(p.news, kNewsWords + expert, padded);
       p.tokens_per_expert[expert] = real;
       p.padded_tokens_per_expert[expert] = padded;
       p.expert_offsets[expert] = packed ? used : start + room.expert_capacity;
@@ -133,21 +137,21 @@ __device__ inline void lay_out_experts(const CountParams& p, const int* counts, 
 }
 
 // For the host, which is waiting.
-__device__ inline void write_report(const CountParams& p, const Totals& totals) {
+__device__ inline void write_news(const CountParams& p, const Totals& totals) {
   const PlanContext& c = p.context;
-  Report& report = *p.report;
   const bool bad = totals.bad_rank != kNoRank;
-  report.tokens_wanted = totals.tokens_wanted;
-  report.width_wanted = totals.width_wanted;
-  report.bad_rank = bad ? totals.bad_rank : -1;
-  report.bad_id =
+  const int64_t bad_id =
       bad ? c.at<Summary>(totals.bad_rank % c.ranks, c.region.summary)->demand.bad_id : 0;
-  report.rows = totals.rows;
-  report.entries = totals.entries;
-  report.visits = totals.visits;
-  // Orders the report, and what the other threads wrote for the host, before the word that the host
-  // polls.
-  store_release(&report.ticket, p.ticket);
+  // Orders the rounds' sizes, which an earlier kernel wrote for the host, before these words.
+  if (c.rounds) __threadfence_system();
+  tell(p.news, kTokensWanted, totals.tokens_wanted);
+  tell(p.news, kWidthWanted, totals.width_wanted);
+  tell(p.news, kBadRank, bad ? totals.bad_rank : -1);
+  tell(p.news, kBadIdLow, bad_id);
+  tell(p.news, kBadIdHigh, bad_id >> 32);
+  tell(p.news, kRows, totals.rows);
+  tell(p.news, kEntries, totals.entries);
+  tell(p.news, kVisits, totals.visits);
 }
 
 // In its place, for a static plan.
@@ -181,6 +185,7 @@ __device__ inline void count_rows(const CountParams& p, int* counts, const Hando
 
   if (threadIdx.x != 0) return;
   const bool is_static = p.room.is_static();
+  is_static ? write_overflow(p, totals) : write_news(p, totals);
   const int used = is_static ? min(totals.rows, p.room.rows) : totals.rows;
   *out.sizes = {used, totals.entries, totals.visits, totals.padding};
   *p.identity = c.alone() ? 0 : c.at<Control>(c.rank, 0)->epoch;
@@ -197,7 +202,6 @@ __device__ inline void count_rows(const CountParams& p, int* counts, const Hando
   bounds.idle[2] = first_unused + (is_static ? p.room.rows - used : 0);
   bounds.idle[3] = used - totals.padding;
   atomicAdd(&p.counters->calls, Counter{1});
-  is_static ? write_overflow(p, totals) : write_report(p, totals);
 }
 
 // In place of `count_rows` after a failure, which a static plan's caller does not hear of at once.

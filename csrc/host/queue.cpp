@@ -16,7 +16,8 @@ Queue::Queue(int ordinal, int sms, bool early) : context_(ordinal) {
   load_barrier(launcher);
   load_plan(launcher);
   load_plan_rail(launcher);
-  load_scatter_fp8(launcher);
+  load_scatter_fp8_bulk(launcher);
+  load_scatter_fp8_plain(launcher);
   load_scatter_plain(launcher);
   load_scatter_weighted(launcher);
   load_sum_plain(launcher);
@@ -80,13 +81,16 @@ bool Queue::idle() const {
   return true;
 }
 
-bool Queue::await(const uint64_t* word, uint64_t value, const int64_t* stop) {
+bool Queue::await(const News& news, int words, const int64_t* stop) {
   // Costs nothing here. After the wait, the device would be idle meanwhile.
   check(record(), "cudaEventRecord");
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
+  int arrived = 0;
   do {
-    // The acquires pair with the kernels' releases: what they wrote before is visible after.
-    if (__atomic_load_n(word, __ATOMIC_ACQUIRE) == value) return true;
+    // The acquires pair with the kernels' fences: what they wrote before is visible after.
+    while (__atomic_load_n(news.words + arrived, __ATOMIC_ACQUIRE) >> 32 == news.ticket) {
+      if (++arrived == words) return true;
+    }
     if (__atomic_load_n(stop, __ATOMIC_ACQUIRE)) return true;
   } while (std::chrono::steady_clock::now() < deadline);
   const cudaError_t status = cudaStreamQuery(launcher.stream);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "host/driver.h"
+#include "kernels/plan.h"
 
 namespace hybrid_ep {
 
@@ -23,9 +24,9 @@ class Queue {
   // Whether every operation launched outside a graph has finished.
   bool idle() const;
 
-  // Waits, for a moment at most, until `*word == value` or `*stop != 0`; returns whether either
-  // happened. Throws if the stream has faulted. Both words are in pinned memory.
-  bool await(const uint64_t* word, uint64_t value, const int64_t* stop);
+  // Waits, for a moment at most, until so many words of news have arrived or `*stop != 0`; returns
+  // whether either happened. Throws if the stream has faulted. `stop` is in pinned memory too.
+  bool await(const News& news, int words, const int64_t* stop);
 
   Launcher launcher{};
   bool has_bulk = false;

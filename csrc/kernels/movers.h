@@ -145,13 +145,20 @@ void scatter_rows_bulk(const ScatterParams& params, const Launcher& launcher);
 void scatter_rows_plain(const ScatterParams& params, int alignment, const Launcher& launcher);
 void sum_rows_bulk(const SumParams& params, const Launcher& launcher);
 void sum_rows_plain(const SumParams& params, int alignment, const Launcher& launcher);
-void scatter_rows_fp8(const Fp8ScatterParams& params, const Launcher& launcher);
+bool suits_fp8_bulk(const Fp8ScatterParams& params, const Launcher& launcher);
+void scatter_rows_fp8_bulk(const Fp8ScatterParams& params, const Launcher& launcher);
+void scatter_rows_fp8_plain(const Fp8ScatterParams& params, const Launcher& launcher);
 void scatter_rows_weighted(const WeightedScatterParams& params, const Launcher& launcher);
 
 inline void scatter_rows(const ScatterParams& p, const Launcher& launcher) {
   const int alignment = common_alignment(p.row_bytes, {p.from.local, p.from.windows, p.out});
   if (launcher.bulk && alignment == 16 && p.row_bytes > 0) return scatter_rows_bulk(p, launcher);
   scatter_rows_plain(p, alignment, launcher);
+}
+
+inline void scatter_rows_fp8(const Fp8ScatterParams& p, const Launcher& launcher) {
+  if (suits_fp8_bulk(p, launcher)) return scatter_rows_fp8_bulk(p, launcher);
+  scatter_rows_fp8_plain(p, launcher);
 }
 
 inline void sum_rows(const SumParams& p, const Launcher& launcher) {
@@ -162,7 +169,8 @@ inline void sum_rows(const SumParams& p, const Launcher& launcher) {
 
 // Returns whether the code that this card runs was built with bulk copies.
 bool load_scatter_bulk(const Launcher& launcher);
-void load_scatter_fp8(const Launcher& launcher);
+void load_scatter_fp8_bulk(const Launcher& launcher);
+void load_scatter_fp8_plain(const Launcher& launcher);
 void load_scatter_plain(const Launcher& launcher);
 void load_scatter_weighted(const Launcher& launcher);
 void load_sum_bulk(const Launcher& launcher);

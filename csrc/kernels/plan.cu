@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountPa
 }
 
 // No barrier parts a lone rank's steps, so its rows are counted before its routes are sorted. The
-// sort then runs while the host is on its way from the report to the dispatch.
+// sort then runs while the host is on its way from the counts to the dispatch.
 struct CountAloneParams {
   TallyParams tally;
   int blocks;  // that counted the routes

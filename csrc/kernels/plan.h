@@ -105,17 +105,25 @@ struct Sizes {
   int padding;
 };
 
-// For the host, in pinned memory, followed by an int64 for each local expert: its padded count.
-// Read by `demand` in hybrid_ep/_cuda/planner.py.
-struct Report {
-  uint64_t ticket;  // written last
-  int64_t tokens_wanted;
-  int64_t width_wanted;
-  int64_t bad_rank;  // the lowest rank with an id out of range, or -1
-  int64_t bad_id;
-  int64_t rows;  // with padding
-  int64_t entries;
-  int64_t visits;
+// An exact plan's news for the host, in pinned memory: these words, and then each local expert's
+// padded count. Read by `demand` in hybrid_ep/_cuda/planner.py.
+enum NewsWord : int {
+  kTokensWanted,
+  kWidthWanted,
+  kBadRank,  // the lowest with an id out of range, or -1
+  kBadIdLow,
+  kBadIdHigh,
+  kRows,  // with padding
+  kEntries,
+  kVisits,
+  kNewsWords,
+};
+
+// Each word has a value in its low half, and the plan's ticket in its high one. So it vouches for
+// itself, and the host need not wait for a fence, which is a trip to its memory and back.
+struct News {
+  uint64_t* words;  // null for a static plan
+  uint32_t ticket;
 };
 
 // The planning region of a window, as byte offsets from the window's start.
@@ -197,8 +205,7 @@ struct CountParams {
   Bounds bounds;                      // out
   bool* overflowed;                   // out, for a static plan
   Misrouting* misrouting;             // likewise
-  Report* report;                     // out, for an exact plan
-  uint64_t ticket;
+  News news;                          // out
   Counters* counters;
 };
 

@@ -37,21 +37,21 @@ class CudaMovers:
         self._first_window = windows.base
         self._own_window = windows.address(settings.position)
         self._guard = guards
+        self._has_peers = settings.ranks > 1
 
     def stage(self, tables: CudaTables, cargo: Cargo) -> None:
-        offset, pitch = cargo.staging(tables.layout)
         probs = _probs(STAGE_PROBS, tables, cargo.probs, None, self._own_window)
         table = (0, 0, 0, tables.request.tokens, 1)
-        self._scatter.stage(cargo, table, 0, (self._own_window + offset, pitch), probs)
+        self._scatter.stage(cargo, table, 0, _staged(self._own_window, tables, cargo), probs)
 
     def pull(self, tables: CudaTables, cargo: Cargo) -> None:
-        offset, pitch = cargo.staging(tables.layout)
+        windows = _staged(self._first_window, tables, cargo) if self._has_peers else NONE
         self._scatter.pull(
             tables,
             cargo,
             visits_of(tables, tables.pulls, tables.pull_bounds),
             None,
-            (self._first_window + offset, pitch),
+            windows,
             padding_of(tables),
             _probs(PULL_PROBS, tables, cargo.probs, cargo.row_probs, self._first_window),
             last=True,
@@ -96,6 +96,11 @@ class CudaMovers:
             _probs(RETURN_PROBS, tables, probs, row_probs, self._own_window),
             self._guard(y, probs, calls=1),
         )
+
+
+def _staged(window: int, tables: CudaTables, cargo: Cargo) -> Pair:
+    offset, pitch = cargo.staging(tables.layout)
+    return window + offset, pitch
 
 
 def _slots(window: int, tables: CudaTables, row_bytes: int) -> Pair:

@@ -17,10 +17,8 @@ from .._window import Windows
 from .tables import CudaTables, Space, known_width, route_width, source_length, static_space
 
 _INT_MAX = 2**31 - 1
-Routing = tuple[int, ...]  # as in csrc/kernels/plan.h
-
-
-_REPORT_WORDS = 8  # of `Report` in csrc/kernels/plan.h
+_NEWS_WORDS = 8  # these two as in csrc/kernels/plan.h
+Routing = tuple[int, ...]
 
 
 class CudaPlanner:
@@ -39,13 +37,13 @@ class CudaPlanner:
         self._failure = ctypes.addressof(failure)
         self._counters = windows.address(settings.position, COUNTERS_OFFSET)
         self._misrouting = ctypes.addressof(misrouting)
-        words = _REPORT_WORDS + settings.local_experts
-        self._pinned = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
-        self._report = self._pinned.data_ptr()
-        report = (ctypes.c_char * self._pinned.nbytes).from_address(self._report)
-        self._report_words = memoryview(report).cast("B").cast("q")
+        self._words = _NEWS_WORDS + settings.local_experts
+        self._pinned = torch.zeros(self._words, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._news = self._pinned.data_ptr()
+        news = (ctypes.c_char * self._pinned.nbytes).from_address(self._news)
+        self._news_values = memoryview(news).cast("B").cast("i")[::2]
         self._ticket = 0
-        self._likely_rows = self._likely_visits = 0
+        self._likely_rows = self._likely_visits = self._last_rows = self._last_visits = 0
         self._layout: Layout | None = None
         self._held_back: tuple[int, ...] = ()
         # `new_empty` on these is the cheapest way to allocate.
@@ -93,31 +91,32 @@ class CudaPlanner:
                 _fill_fields(tables, static_space(self._settings, request)),
             )
             return Counts(real, padded, offsets, overflowed)
-        self._ticket += 1
+        self._ticket = self._ticket % _INT_MAX + 1
         self._queue.count_rows(
-            *published, (*fields, 0, 0, self._report, self._ticket, self._counters)
+            *published, (*fields, 0, 0, self._news, self._ticket, self._counters)
         )
         # Whatever the host does after its wait leaves the device idle. So fill the tables now, at
         # about the size of recent plans; `fill` does it again if that proves too small.
+        self._likely_rows = _likely(self._last_rows, self._likely_rows)
+        self._likely_visits = _likely(self._last_visits, self._likely_visits)
         self._fill(tables, self._likely_rows, self._likely_visits)
         return Counts(real, padded, offsets, None)
 
     def demand(self, tables: CudaTables) -> Demand:
         # It comes back every so often, so that Ctrl-C is heard. The barrier's timeout bounds it.
-        while not self._queue.await_report(self._report, self._ticket, self._failure):
+        while not self._queue.await_news(self._news, self._ticket, self._words, self._failure):
             pass
-        words = self._report_words.tolist()
-        _, tokens, width, bad_rank, bad_id, rows, entries, visits = words[:_REPORT_WORDS]
-        tables.split_sizes, tables.num_rows = words[_REPORT_WORDS:], rows
+        tokens, width, bad_rank, low, high, rows, entries, visits, *sizes = (
+            self._news_values.tolist()
+        )
+        tables.split_sizes, tables.num_rows = sizes, rows
         tables.most_visits, tables.most_idle_rows = visits, rows - entries
-        return Demand(tokens, width, bad_rank, bad_id)
+        return Demand(tokens, width, bad_rank, 0 if bad_rank < 0 else high << 32 | low % 2**32)
 
     def fill(self, tables: CudaTables) -> None:
-        rows, visits = tables.num_rows, tables.most_visits
+        self._last_rows, self._last_visits = rows, visits = tables.num_rows, tables.most_visits
         if rows > self._likely_rows or visits > self._likely_visits:
             self._fill(tables, rows, visits)
-        self._likely_rows = max(rows + rows // 8, self._likely_rows * 15 // 16)
-        self._likely_visits = max(visits + visits // 8, self._likely_visits * 15 // 16)
 
     def pack(self, tables: CudaTables) -> Tensor:
         return tables.memories[0]
@@ -163,6 +162,10 @@ def describe_routing(tables: CudaTables, routing: Tensor) -> Routing:
     source = (routing.data_ptr(), routing.itemsize, _kept_tokens(request, layout))
     sizes = (request.columns, tables.width, request.tokens, known_width(request, layout))
     return (*source, *(min(size, _INT_MAX) for size in sizes))
+
+
+def _likely(last: int, earlier_guess: int) -> int:
+    return max(last + last // 8, earlier_guess * 15 // 16)
 
 
 def _kept_tokens(request: Request, layout: Layout) -> int:

@@ -68,7 +68,7 @@ class Scatter:
         elif cargo.quantises:
             source = (TYPE_CODES[x.dtype], x.shape[1], own_bank is not None, row_scales is None)
             out = NONE if row_scales is None else matrix_of(row_scales)
-            marked = span_of(row_scales if last else None)
+            marked = span_of(row_scales) if last and self._guard.failed else NO_SPAN
             self._queue.scatter_rows_fp8(*common, probs, guard, (*source, *out, *marked))
         else:
             self._queue.scatter_rows(*common, probs, guard)

@@ -58,7 +58,7 @@ class Guards:
     def __init__(self, settings: Settings, windows: Windows) -> None:
         self.counters = windows.address(settings.position, COUNTERS_OFFSET)
         has_peers = settings.ranks > 1
-        self._failed = windows.address(settings.position, _C.FAILED_OFFSET) if has_peers else 0
+        self.failed = windows.address(settings.position, _C.FAILED_OFFSET) if has_peers else 0
 
     def __call__(
         self,
@@ -68,6 +68,6 @@ class Guards:
         real_rows: int = 0,
     ) -> Guard:
         """For a mover that completes these results, and so many calls."""
-        if not self._failed:
+        if not self.failed:
             return 0, 0, 0, 0, 0, 0, 0, self.counters, calls, real_rows
-        return self._failed, *span_of(rows), *span_of(scalars), self.counters, calls, real_rows
+        return self.failed, *span_of(rows), *span_of(scalars), self.counters, calls, real_rows

@@ -31,6 +31,7 @@ CASES = [
 
 STATIC_CASES = [
     Case((19, 0, 7), hidden=2304, top_k=(4,), pad_multiple=(4,), form=FORMS, static=MIXED),
+    Case((70, 17), hidden=5120, pad_multiple=(4,), static=MIXED),
     Case((9,), hidden=131, dtype=torch.float32, routing="holes", weighted=False, static=MIXED),
 ]
 

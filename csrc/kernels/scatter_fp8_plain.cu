@@ -8,7 +8,6 @@ namespace hybrid_ep {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kWarpValues = 32 * 8;
 constexpr int kMaxOctets = 8;  // that a lane holds of a chunk
 constexpr int kStages = 6;
 
@@ -154,7 +153,7 @@ Kernel<Fp8ScatterParams> kernel_for(Type type, bool restores, bool aligned) {
 
 }  // namespace
 
-void scatter_rows_fp8(const Fp8ScatterParams& params, const Launcher& launcher) {
+void scatter_rows_fp8_plain(const Fp8ScatterParams& params, const Launcher& launcher) {
   const ScatterParams& p = params.scatter;
   const bool aligned = params.width % 8 == 0 && common_alignment(0, {p.from.local}) == 16 &&
                        common_alignment(0, {p.out}) >= (params.restores ? 16 : 8);
@@ -165,7 +164,7 @@ void scatter_rows_fp8(const Fp8ScatterParams& params, const Launcher& launcher) 
                   p.table.count * chunks + p.padding.count, warps * 32, warps * kWarpSharedBytes);
 }
 
-void load_scatter_fp8(const Launcher& launcher) {
+void load_scatter_fp8_plain(const Launcher& launcher) {
   for (Type type : {kBfloat16, kFloat16, kFloat32}) {
     for (int form = 0; form < 4; ++form) launcher.load(kernel_for(type, form & 1, form & 2));
   }
