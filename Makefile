@@ -12,7 +12,7 @@ demo: $(VENV)/.ready
 	$(RUN) scripts/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: $(VENV)/.ready
-	$(RUN) -m pytest $(ARGS)
+	PYTHON=$(RUN) scripts/test.sh $(ARGS)
 
 test-gpu: $(VENV)/.ready
 	PYTHON=$(RUN) scripts/test_gpu.sh $(ARGS)

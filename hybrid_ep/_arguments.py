@@ -97,10 +97,10 @@ def plan_request(
         raise ValueError("Give capacity or expert_capacity, not both.")
     if capacity is None:
         experts = settings.local_experts
-        each = _capacity("expert_capacity", expert_capacity, pad_multiple, MAX_CAPACITY // experts)
+        each = row_count("expert_capacity", expert_capacity, pad_multiple, MAX_CAPACITY // experts)
         rows = each * experts
     else:
-        each, rows = -1, _capacity("capacity", capacity, pad_multiple, MAX_CAPACITY)
+        each, rows = -1, row_count("capacity", capacity, pad_multiple)
     if tokens > settings.max_tokens or (columns > settings.top_k and not is_map):
         raise ValueError(
             f"A static plan keeps to the buffer's max_tokens={settings.max_tokens} and "
@@ -110,7 +110,7 @@ def plan_request(
     return Request(tokens, columns, int(is_map), pad_multiple, rows, each, int(zero_unused))
 
 
-def _capacity(name: str, value: Any, pad_multiple: int, highest: int) -> int:
+def row_count(name: str, value: Any, pad_multiple: int, highest: int = MAX_CAPACITY) -> int:
     capacity = integer(name, value, 0, highest)
     if capacity % pad_multiple:
         raise ValueError(f"{name}={capacity} must be a multiple of pad_multiple={pad_multiple}.")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ._cpu import CpuBackend
-from ._errors import HybridEPError, PeerTimeout, name_ranks
+from ._errors import HybridEPError, PeerTimeout, disagreement
 from ._exchange import Exchange
 from ._nodes import Nodes, find_nodes
 from ._rendezvous import Rendezvous
@@ -71,11 +71,7 @@ def _agree(settings: Settings, rendezvous: Rendezvous) -> Settings:
     largest = {"top_k": settings.top_k, "max_tokens": settings.max_tokens}
     group = rendezvous.gather(equal | largest, "Buffer()")
     for name in equal:
-        holders: dict[object, list[int]] = {}
-        for rank, theirs in enumerate(group):
-            holders.setdefault(theirs[name], []).append(rank)
-        if len(holders) > 1:
-            found = "; ".join(f"{value} on {name_ranks(on)}" for value, on in holders.items())
+        if found := disagreement(theirs[name] for theirs in group):
             raise ValueError(f"{name} must be the same on every rank, but is {found}.")
     if settings.num_experts % settings.ranks:
         raise ValueError(

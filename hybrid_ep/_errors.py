@@ -30,3 +30,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
     """'rank 3', or 'ranks 1, 3'."""
     listed = sorted(ranks)
     return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed))}"
+
+
+def disagreement(by_rank: Iterable[object]) -> str | None:
+    """'8 on ranks 0, 1; 4 on rank 2', or None if all have one value."""
+    holders: dict[object, list[int]] = {}
+    for rank, value in enumerate(by_rank):
+        holders.setdefault(value, []).append(rank)
+    if len(holders) < 2:
+        return None
+    return "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())

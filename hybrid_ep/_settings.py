@@ -51,3 +51,7 @@ class Settings:
 
 def row_types(device: torch.device) -> tuple[torch.dtype, ...]:
     return FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[:3]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import astuple
 
-import torch
-
 from ._counters import COUNTERS_OFFSET, Counters
 from ._errors import HybridEPError
 from ._exchange import Exchange
+from ._settings import is_capturing
 from ._stats import Report, Stats, read_stats
 
 
@@ -89,7 +88,7 @@ class Upkeep:
         self._exchange.backend.drain(whole_device=name == "suspend" and bool(self._exchange.input))
 
     def _refuse_capture(self, name: str) -> None:
-        if self._gate.on_gpu and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self._exchange.settings.device):
             raise HybridEPError(
                 f"{name}() needs the host, so it cannot be captured in a CUDA graph."
             )

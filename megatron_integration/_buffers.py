@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import hybrid_ep
+from hybrid_ep._settings import is_capturing as is_capturing
 
 _NUMBERS = itertools.count()
 
@@ -132,10 +133,6 @@ def shared_buffer(
             return shared
     known.append(SharedBuffer(group, purpose, tokens, top_k))
     return known[-1]
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def not_warmed_up() -> hybrid_ep.HybridEPError:

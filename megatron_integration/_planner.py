@@ -10,6 +10,7 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from torch import Tensor
 
 import hybrid_ep
+from hybrid_ep._layout import round_up
 
 from . import _buffers
 from ._buffers import SharedBuffer
@@ -62,7 +63,7 @@ class Planner:
             self._group,
             routing,
             pad_multiple=multiple,
-            capacity=budget + -budget % multiple,
+            capacity=round_up(budget, multiple),
             zero_unused=True,
         )
         return Planned(plan, plan.padded_tokens_per_expert, planned)

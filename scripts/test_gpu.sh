@@ -11,7 +11,7 @@ on_ranks() {
 }
 
 tests() {
-  "$python" -m pytest -m gpu --require-gpu
+  scripts/test.sh -m gpu --require-gpu
 }
 
 sanitize() {

@@ -28,6 +28,9 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption(
+        "--part", choices=("shared", "alone"), help="only the tests that can share a card, or not"
+    )
 
 
 def pytest_configure(config):
@@ -51,6 +54,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("me", cases)
     elif "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", [case(name, name, name) for name in names])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Apart from `-m`, which stays the caller's."""
+    if part := config.getoption("--part"):
+        items[:] = [i for i in items if bool(i.get_closest_marker("alone")) == (part == "alone")]
 
 
 def pytest_runtest_setup(item):

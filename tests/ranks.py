@@ -96,6 +96,8 @@ class Ranks:
     The parent must therefore never initialise CUDA.
     """
 
+    _on_the_gpu = None  # one set at a time, as each worker's context takes most of a gigabyte
+
     def __init__(self, size, device_type, prepare, nccl):
         """`prepare(device)` runs once in each worker. Groups are gloo's, or with `nccl` NCCL's."""
         self._arguments = (size, device_type, prepare, nccl)
@@ -137,6 +139,10 @@ class Ranks:
         self._workers = []
 
     def _start(self):
+        if self._arguments[1] == "cuda":
+            if Ranks._on_the_gpu:
+                Ranks._on_the_gpu.stop()
+            Ranks._on_the_gpu = self
         context = multiprocessing.get_context("fork")
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self._arguments[0]):

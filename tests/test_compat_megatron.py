@@ -1,6 +1,5 @@
 """Unpatched Megatron, given only `hybrid_ep.compat.install()`, against its own `alltoall`."""
 
-import dataclasses
 import sys
 import warnings
 
@@ -11,11 +10,10 @@ import hybrid_ep.compat
 from megatron_integration import _cpu_stand_ins, _transformer_engine
 
 from .conftest import runner
-from .test_compat_install import ONE_MOVER
+from .megatron_layers import assert_close, make_layer, train_step
+from .megatron_ranks import ONE_MOVER, RANKS
 
 pytestmark = pytest.mark.megatron
-
-RANKS = 4
 
 
 def prepare(device):
@@ -38,52 +36,11 @@ def run():
     yield from runner(RANKS, prepare, nccl=True)
 
 
-def make_layer(me, dispatcher, dtype=torch.float32, **settings):
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-    from megatron.core.transformer import TransformerConfig
-    from megatron.core.transformer.transformer_layer import TransformerLayer
-
-    if unknown := settings.keys() - {field.name for field in dataclasses.fields(TransformerConfig)}:
-        pytest.skip(f"this Megatron has no {unknown.pop()}")
-    defaults = {"num_layers": 1, "hidden_size": 64, "num_attention_heads": 4}
-    defaults |= {"num_moe_experts": 8, "moe_router_topk": 2, "moe_ffn_hidden_size": 32}
-    defaults |= {"expert_model_parallel_size": RANKS, "add_bias_linear": False}
-    defaults |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "init_method_std": 0.2}
-    defaults |= {"moe_token_dispatcher_type": "alltoall", "moe_router_dtype": "fp32"}
-    if dispatcher != "alltoall":
-        defaults |= {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": dispatcher}
-    config = TransformerConfig(**defaults | settings)
-    torch.manual_seed(0)
-    model_parallel_cuda_manual_seed(0)
-    spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
-    return TransformerLayer(config, spec.submodules).mlp.to(me.device)
-
-
-def train_step(me, layer, sequence):
-    """Every output and gradient of two micro-batches that are in flight together."""
-    generator = torch.Generator().manual_seed(me.rank)
-    tokens = torch.randn(4, sequence, 2, layer.config.hidden_size, generator=generator)
-    tokens = tokens.to(me.device, layer.config.params_dtype)
-    xs = [x.clone().requires_grad_() for x in tokens[:2]]
-    ys = [layer(x)[0] for x in xs]
-    for y, gradient in zip(ys, tokens[2:], strict=True):
-        y.backward(gradient)
-    results = {name: parameter.grad for name, parameter in layer.named_parameters()}
-    return results | {"outputs": torch.cat(ys), "inputs": torch.cat([x.grad for x in xs])}
-
-
 def check_against_alltoall(me, dispatcher, sequence, **settings):
-    layer = make_layer(me, dispatcher, **settings)
-    ours = train_step(me, layer, sequence)
-    theirs = train_step(me, make_layer(me, "alltoall", **settings), sequence)
-    assert ours.keys() == theirs.keys()
-    for name, right in theirs.items():
-        # alltoall rounds after each term of a sum, and we round once or twice.
-        tolerance = 8 * torch.finfo(right.dtype).eps * float(right.abs().max())
-        torch.testing.assert_close(
-            ours[name], right, rtol=0, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
-        )
+    settings["moe_router_dtype"] = "fp32"
+    layer = make_layer(me, "flex", moe_flex_dispatcher_backend=dispatcher, **settings)
+    twin = make_layer(me, "alltoall", **settings)
+    assert_close(*(train_step(me, one, sequence, micro_batches=2)[1] for one in (layer, twin)))
 
     fused = sys.modules["megatron.core.transformer.moe.fused_a2a"]
     buffer = fused._hybrid_ep_buffer if dispatcher == "hybridep" else fused._buffer

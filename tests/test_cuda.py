@@ -33,6 +33,7 @@ def test_python_mirrors_the_extension():
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=BOTH)
+@pytest.mark.alone
 def test_offsets_past_32_bits(me):
     tokens, hidden = 37_500, 7168
     buffer = me.buffer(hidden_size=hidden, num_experts=8, top_k=8, max_tokens=tokens)
@@ -58,6 +59,7 @@ def test_offsets_past_32_bits(me):
 
 
 @pytest.mark.ranks(2, backends=BOTH)
+@pytest.mark.alone
 def test_a_window_past_32_bits(me):
     tokens, hidden = 70_000, 32768
     buffer = me.buffer(hidden_size=hidden, top_k=1, max_tokens=tokens)

@@ -6,14 +6,13 @@ import argparse
 import platform
 import time
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
 
 from .._bench.cluster import Cluster
 from .._buffer import Buffer
-from .._errors import HybridEPError, PeerTimeout, name_ranks
+from .._errors import HybridEPError, PeerTimeout, disagreement
 from .._version import __version__, describe_build
 from .links import measure_links
 from .stress import Stress, WrongResult
@@ -106,11 +105,7 @@ def _versions(on_gpu: bool) -> str:
 
 
 def _require_same(buffer: Buffer, versions: str) -> None:
-    holders = defaultdict(list)
-    for rank, theirs in enumerate(buffer._exchange.rendezvous.gather(versions, "the doctor")):
-        holders[theirs].append(rank)
-    if len(holders) > 1:
-        found = "; ".join(f"{theirs} on {name_ranks(ranks)}" for theirs, ranks in holders.items())
+    if found := disagreement(buffer._exchange.rendezvous.gather(versions, "the doctor")):
         raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
 
 

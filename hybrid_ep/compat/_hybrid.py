@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import integer
+from .._arguments import integer, row_count
 from .._errors import HybridEPError
 from .._functions import dispatch, dispatch_quantized
 from .._limits import MAX_TOP_K
 from .._plan import Plan
+from .._settings import is_capturing
 from . import _checks as checks
 from . import _ids
 from ._handle import Handle, make_handle, state_of
 from ._hybrid_plain import PlainCalls
 from ._permuted import Permuted
-from ._pool import is_capturing
 from ._routing import check_routing
 
 
@@ -124,11 +124,7 @@ class HybridEPBuffer(PlainCalls):
         rows: int,
         group_tokens: int | None,
     ) -> Plan:
-        rows = integer("num_permuted_tokens", rows, 0)
-        if rows % pad_multiple:
-            raise ValueError(
-                f"num_permuted_tokens={rows} must be a multiple of pad_multiple={pad_multiple}."
-            )
+        rows = row_count("num_permuted_tokens", rows, pad_multiple)
         # A map may give a token every expert, as padding to a capacity does.
         top_k = routing.shape[1]
         if top_k > MAX_TOP_K:

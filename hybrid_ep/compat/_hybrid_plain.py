@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .._arguments import integer
 from .._errors import HybridEPError
+from .._settings import is_capturing
 from . import _checks as checks
 from . import _ids
 from ._by_rank import ByRank, room_by_rank
 from ._handle import Handle, make_handle, state_of
 from ._hybrid_base import HybridBase
-from ._pool import is_capturing
 from ._routing import Routing, check_routing
 
 

@@ -10,13 +10,14 @@ from torch import Tensor
 from .._arguments import integer
 from .._errors import HybridEPError
 from .._layout import ceil_div, round_up
+from .._settings import is_capturing
 from . import _checks as checks
 from . import _ids
 from ._buffer_base import BufferBase
 from ._by_rank import ByRank, room_by_rank
 from ._config import Config, deep_ep_nodes
 from ._handle import Handle, make_handle, state_of
-from ._pool import Member, is_capturing, row_bytes
+from ._pool import Member, row_bytes
 from ._streams import EventOverlap
 
 Tokens = Tensor | tuple[Tensor, Tensor]

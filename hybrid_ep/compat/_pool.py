@@ -14,6 +14,7 @@ from .._buffer import Buffer
 from .._errors import HybridEPError
 from .._functions import dispatch_quantized
 from .._plan import Plan
+from .._settings import is_capturing
 
 _NODE_SIZE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 
@@ -131,10 +132,6 @@ class Pool:
 def row_bytes(x: Tensor) -> int:
     """Quantised tokens come back as bf16."""
     return x.shape[1] * max(2, x.itemsize)
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def likely_device(group: dist.ProcessGroup | None) -> torch.device:
