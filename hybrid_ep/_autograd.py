@@ -33,9 +33,10 @@ def dispatch(
 def dispatch_quantized(
     x: Tensor, plan: Plan, probs: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    plan._unmarked |= torch.is_grad_enabled()
-    tensors = (_detached(x), _detached(probs), _detached(scales))
-    return plan._exchange.dispatch_quantized(plan._unpacked(), *tensors)
+    if torch.is_grad_enabled():
+        plan._unmarked = True
+        x, probs, scales = _detached(x), _detached(probs), _detached(scales)
+    return plan._exchange.dispatch_quantized(plan._unpacked(), x, probs, scales)
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from ._cargo import Cargo
@@ -15,6 +17,9 @@ from ._window import Windows
 
 T = TypeVar("T", bound=Tables)
 T_contra = TypeVar("T_contra", bound=Tables, contravariant=True)
+
+# A new tensor on the device, from its shape, its strides, which are contiguous, and its type.
+Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 class Barrier(Protocol[T_contra]):
@@ -165,6 +170,9 @@ class Backend(Protocol[T]):
     def rail_planner(self) -> RailPlanner[T]: ...
     @property
     def rail_movers(self) -> RailMovers[T]: ...
+
+    def allocator(self) -> Allocate:
+        """For this operation's results."""
 
     def view(self, address: int, nbytes: int) -> Tensor:
         """Mapped memory as bytes. It outlasts the caller's inference mode."""

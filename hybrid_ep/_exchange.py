@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ._backend import Backend
+from ._backend import Allocate, Backend
 from ._cargo import Cargo
 from ._errors import HybridEPError
 from ._failure import bad_id_error
@@ -127,7 +127,7 @@ class Exchange:
         self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         with Turn(self.gate, operation, tables):
-            cargo = _load(tables, x, probs)
+            cargo = _load(self.backend.allocator(), tables, x, probs, x.dtype)
             cargo.quantises = operation is Operation.DISPATCH_FP8
             cargo.is_forward = operation is not Operation.COMBINE_BACKWARD
             self._send(sign(operation, x, probs), tables, cargo)
@@ -138,7 +138,7 @@ class Exchange:
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
         with Turn(self.gate, Operation.COMBINE_BACKWARD, tables):
-            cargo = _load(tables, x, None)
+            cargo = _load(self.backend.allocator(), tables, x, None, x.dtype)
             cargo.weights, cargo.is_forward = weights.contiguous(), False
             if saved_rows is not None:
                 cargo.saved_rows = _dense_rows(saved_rows)
@@ -151,14 +151,15 @@ class Exchange:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         with Turn(self.gate, Operation.DISPATCH_QUANTIZED, tables):
             signature = sign(Operation.DISPATCH_QUANTIZED, x, probs, scales)
+            new = self.backend.allocator()
             if scales is None:
-                cargo = _load(tables, x, probs, torch.float8_e4m3fn)
+                cargo = _load(new, tables, x, probs, torch.float8_e4m3fn)
                 blocks = ceil_div(x.shape[1], BLOCK_VALUES)
-                row_scales = x.new_empty(tables.num_rows, blocks, dtype=torch.float32)
+                row_scales = new((tables.num_rows, blocks), (blocks or 1, 1), torch.float32)
                 cargo.quantises, cargo.row_scales = True, row_scales
                 self._send(signature, tables, cargo)
             else:
-                cargo = _load(tables, x, probs)
+                cargo = _load(new, tables, x, probs, x.dtype)
                 row_scales = scales.new_empty(tables.num_rows, scales.shape[1])
                 cargo.scales, cargo.row_scales = _dense_rows(scales), row_scales
                 self._send(signature, tables, *cargo.split(widest_token(self.settings)))
@@ -206,13 +207,14 @@ class Exchange:
 
 
 def _load(
-    tables: Tables, x: Tensor, probs: Tensor | None, dtype: torch.dtype | None = None
+    new: Allocate, tables: Tables, x: Tensor, probs: Tensor | None, dtype: torch.dtype
 ) -> Cargo:
-    # Sizes are parsed faster one by one than as a tuple.
-    rows = x.new_empty(tables.num_rows, x.shape[1], dtype=dtype)
+    width = x.shape[1]
+    rows = new((tables.num_rows, width), (width or 1, 1), dtype)
     if probs is None:
         return Cargo(_dense_rows(x), rows)
-    return Cargo(_dense_rows(x), rows, probs.contiguous(), probs.new_empty(tables.num_rows))
+    row_probs = new((tables.num_rows,), (1,), probs.dtype)
+    return Cargo(_dense_rows(x), rows, probs.contiguous(), row_probs)
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

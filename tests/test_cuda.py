@@ -11,7 +11,8 @@ import hybrid_ep
 from hybrid_ep import _counters, _failure, _layout, _limits
 
 from . import traces
-from .cases import Case, Group
+from .cases import MIXED, Case, Group, check_case
+from .test_fp8 import check_quantised
 
 BOTH = ["cuda-bulk", "cuda-plain"]
 BULK = ["cuda-bulk"]
@@ -97,6 +98,18 @@ def test_two_streams_share_a_buffer(me):
     assert all((tensor == -7).all() for tensor in litter)
 
 
+@pytest.mark.ranks(1, 2, "2x1", backends=BULK)
+def test_results_outside_deterministic_mode(me):
+    """The other tests run in it, which takes another way to allocate."""
+    torch._C._set_deterministic_algorithms(False)
+    me.cleanup.callback(torch._C._set_deterministic_algorithms, True, warn_only=True)
+    for case in (Case((24, 0), hidden=391, pad_multiple=(8,)), Case((0,)), Case(static=MIXED)):
+        buffer = case.buffer(me)
+        check_quantised(me, *check_case(me, case, buffer))
+    direct = buffer._exchange.backend.allocator() is torch._C._dynamo.guards._empty_strided_cuda
+    assert direct == (me.nodes == 1)
+
+
 @pytest.mark.ranks(8, "2x4", backends=BULK)
 def test_nccl_on_a_side_stream_in_either_order(me):
     if not me.regroup(range(4), backend="nccl"):
@@ -173,6 +186,23 @@ def test_only_our_kernels_run_and_within_num_sms(me):
     for kernel in (f"scatter_{mover}", f"sum_{mover}", "scatter_weighted", "fill_tables", "ready"):
         assert any(f"{kernel}_kernel" in name for name in names), names
     assert max(kernel["args"]["grid"][0] for kernel in kernels) == 3
+
+
+@pytest.mark.ranks(1, 2, backends=BOTH)
+def test_wide_tokens_are_quantised_by_the_chosen_mover(me):
+    group = Group(Case((40,), hidden=5120, pad_multiple=(4,)), me.size)
+    plan = group.plan(me, group.case.buffer(me, num_sms=2))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        check_quantised(me, group, plan)
+    names = {kernel["name"] for kernel in traces.read(profile)["kernel"]}
+    assert any("scatter_fp8_bulk" in name for name in names) == (me.backend == "cuda-bulk"), names
+
+
+@pytest.mark.ranks(1, 2, "2x1", backends=BULK)
+def test_many_wide_tokens_are_quantised_on_every_sm(me):
+    """Only then do scales travel by bulk copies too."""
+    group = Group(Case((1200,), hidden=5120, pad_multiple=(4,)), me.size, me.nodes)
+    check_quantised(me, group, group.plan(me, group.case.buffer(me)))
 
 
 @pytest.mark.ranks(8, backends=["cpu", *BULK])

@@ -150,7 +150,6 @@ __device__ inline void write_news(const CountParams& p, const Totals& totals) {
   tell(p.news, kBadIdLow, bad_id);
   tell(p.news, kBadIdHigh, bad_id >> 32);
   tell(p.news, kRows, totals.rows);
-  tell(p.news, kEntries, totals.entries);
   tell(p.news, kVisits, totals.visits);
 }
 

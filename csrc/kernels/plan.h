@@ -114,7 +114,6 @@ enum NewsWord : int {
   kBadIdLow,
   kBadIdHigh,
   kRows,  // with padding
-  kEntries,
   kVisits,
   kNewsWords,
 };

@@ -1,6 +1,6 @@
 // As scatter_fp8_plain.cu, for wide tokens that stay quantised. A warp brings a whole token into
 // shared memory, in the form that it has in a window, and bulk copies write its rows. Memory takes
-// whole rows a tenth faster than pieces.
+// whole rows faster than pieces. Prefetching a token into L2 only makes it slower.
 #include "device/fp8.cuh"
 #include "device/mover.cuh"
 #include "device/ptx.cuh"
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_fp8_bulk_kernel(con
 
   uint32_t index = grid_warp_id(), loads = 0;
   Item item = load_item(table, index);
-  while (index < table.count) {
+  for (bool first = true; first || index < table.count; first = false) {
     const Item next = load_item(table, index += grid_warps());
     int row = load_entry(table, item, lane_id());
     // Every lane's stores must have read the stage before it is overwritten.
@@ -108,10 +108,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_fp8_bulk_kernel(con
       }
     }
     item = next;
+    if (!first) continue;
+    // Their chains of lookups overlap the first stores.
+    scatter_side_jobs<16>(p);
+    zero_rows<4>(p.padding, fp8.scales, scale_bytes(width));
   }
-  // Their chains of lookups overlap the last stores.
-  scatter_side_jobs<16>(p);
-  zero_rows<4>(p.padding, fp8.scales, scale_bytes(width));
   // The barrier that follows vouches for these writes: finish them, and order them before it.
   wait_bulk_stores_written();
   fence_global_proxy();

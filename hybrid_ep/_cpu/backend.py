@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._backend import Allocate
 from .._failure import Failure, Misrouting
 from .._settings import Settings
 from .._window import Windows
@@ -31,6 +32,9 @@ class CpuBackend:
     @staticmethod
     def open_memory(device: torch.device) -> SharedMemory:
         return SharedMemory()
+
+    def allocator(self) -> Allocate:
+        return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device="cpu")
 
     @torch.inference_mode(False)
     def view(self, address: int, nbytes: int) -> Tensor:

@@ -20,6 +20,7 @@ from .._failure import Failure, Misrouting
 from .._settings import Settings
 from .._window import Windows
 from . import interrupts
+from .allocator import Allocators
 from .barrier import CudaBarrier
 from .movers import CudaMovers
 from .planner import CudaPlanner
@@ -37,6 +38,7 @@ class CudaBackend:
     def __init__(self, settings: Settings, windows: Windows) -> None:
         self._device, self._nodes = settings.device, settings.nodes
         self.windows = windows
+        self.allocator = Allocators(settings).choose
         with _starting_on(self._device):
             # From torch's pool: freeing pinned memory ourselves would wait for the device.
             nbytes = ctypes.sizeof(Failure) + ctypes.sizeof(Misrouting)
@@ -44,6 +46,7 @@ class CudaBackend:
             # With peers a mover follows a barrier, and must hold no SM while that waits.
             early = settings.ranks == 1 and settings.num_sms is None
             self.queue = queue = _C.Queue(self._device.index, _choose_sms(settings), early)
+            self.end = queue.end
             self.failure = Failure.from_address(self._pinned.data_ptr())
             self.misrouting = Misrouting.from_address(
                 self._pinned.data_ptr() + ctypes.sizeof(Failure)
@@ -103,9 +106,6 @@ class CudaBackend:
                 "with NCCL_GRAPH_REGISTER=0."
             )
         return None
-
-    def end(self) -> None:
-        self.queue.end()
 
     def must_stay_mapped(self) -> bool:
         return self._nodes > 1 and self.queue.was_captured and _nccl_registers()

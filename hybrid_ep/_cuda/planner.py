@@ -17,7 +17,7 @@ from .._window import Windows
 from .tables import CudaTables, Space, known_width, route_width, source_length, static_space
 
 _INT_MAX = 2**31 - 1
-_NEWS_WORDS = 8  # these two as in csrc/kernels/plan.h
+_NEWS_WORDS = 7  # these two as in csrc/kernels/plan.h
 Routing = tuple[int, ...]
 
 
@@ -43,7 +43,8 @@ class CudaPlanner:
         news = (ctypes.c_char * self._pinned.nbytes).from_address(self._news)
         self._news_values = memoryview(news).cast("B").cast("i")[::2]
         self._ticket = 0
-        self._likely_rows = self._likely_visits = self._last_rows = self._last_visits = 0
+        self._visits = self._likely_rows = self._likely_visits = 0
+        self._filled = (0, 0)  # the rows and visits of the last exact plan
         self._layout: Layout | None = None
         self._held_back: tuple[int, ...] = ()
         # `new_empty` on these is the cheapest way to allocate.
@@ -97,8 +98,8 @@ class CudaPlanner:
         )
         # Whatever the host does after its wait leaves the device idle. So fill the tables now, at
         # about the size of recent plans; `fill` does it again if that proves too small.
-        self._likely_rows = _likely(self._last_rows, self._likely_rows)
-        self._likely_visits = _likely(self._last_visits, self._likely_visits)
+        self._likely_rows = _likely(self._filled[0], self._likely_rows)
+        self._likely_visits = _likely(self._filled[1], self._likely_visits)
         self._fill(tables, self._likely_rows, self._likely_visits)
         return Counts(real, padded, offsets, None)
 
@@ -106,15 +107,12 @@ class CudaPlanner:
         # It comes back every so often, so that Ctrl-C is heard. The barrier's timeout bounds it.
         while not self._queue.await_news(self._news, self._ticket, self._words, self._failure):
             pass
-        tokens, width, bad_rank, low, high, rows, entries, visits, *sizes = (
-            self._news_values.tolist()
-        )
-        tables.split_sizes, tables.num_rows = sizes, rows
-        tables.most_visits, tables.most_idle_rows = visits, rows - entries
+        tokens, width, bad_rank, low, high, rows, visits, *sizes = self._news_values.tolist()
+        tables.split_sizes, tables.num_rows, self._visits = sizes, rows, visits
         return Demand(tokens, width, bad_rank, 0 if bad_rank < 0 else high << 32 | low % 2**32)
 
     def fill(self, tables: CudaTables) -> None:
-        self._last_rows, self._last_visits = rows, visits = tables.num_rows, tables.most_visits
+        self._filled = rows, visits = tables.num_rows, self._visits
         if rows > self._likely_rows or visits > self._likely_visits:
             self._fill(tables, rows, visits)
 
@@ -131,15 +129,16 @@ class CudaPlanner:
         space = static_space(self._settings, request)
         tables = CudaTables(request, layout, request.rows, stream, route_width(request, layout))
         tables.place_source(packed, request.tokens)
-        tables.place_destination(packed.data_ptr() + packed.nbytes - 4 * space.length, space)
-        tables.most_visits, tables.most_idle_rows = space.visits, request.rows
+        start = packed.data_ptr() + packed.nbytes - 4 * space.length
+        tables.place_destination(start, space, request.rows)
         return tables
 
     def _fill(self, tables: CudaTables, rows: int, visits: int) -> None:
         space = Space(rows, visits, visits if self._settings.node_size > 1 else 0)
         memory = self._int32.new_empty(space.length)
         tables.memories[1:] = [memory]
-        tables.place_destination(memory.data_ptr(), space)
+        most_padding = self._settings.local_experts * (tables.request.pad_multiple - 1)
+        tables.place_destination(memory.data_ptr(), space, min(rows, most_padding))
         self._queue.fill_tables(self._context, _fill_fields(tables, space))
 
     def context(self, layout: Layout) -> _C.PlanContext:

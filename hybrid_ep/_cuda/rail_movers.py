@@ -27,7 +27,6 @@ from .structs import (
     Pair,
     Table,
     matrix_of,
-    padding_of,
     row_bytes_of,
     visits_of,
     weights_of,
@@ -57,7 +56,7 @@ class CudaRailMovers:
             visits_of(tables, tables.pulls, tables.pull_bounds, this.number),
             _relayed(self._own_rows, tables, this, pitch),
             _relayed(self._first_rows, tables, this, pitch),
-            padding_of(tables) if this.number == 0 else NO_PADDING,
+            tables.padding if this.number == 0 else NO_PADDING,
             self._relayed_probs(
                 PULL_PROBS, tables, this, pitch, cargo.token_bytes, cargo.row_probs
             ),

@@ -11,7 +11,6 @@ from .structs import (
     NO_SPAN,
     NONE,
     Guards,
-    Padding,
     Pair,
     Table,
     matrix_of,
@@ -19,7 +18,7 @@ from .structs import (
     span_of,
     weights_of,
 )
-from .tables import CudaTables
+from .tables import CudaTables, Padding
 
 
 class Scatter:

@@ -14,7 +14,6 @@ from .tables import CudaTables
 STAGE_PROBS, PULL_PROBS, PUSH_PROBS, RETURN_PROBS = range(1, 5)  # `ProbStep`
 Pair = tuple[int, int]
 Table = tuple[int, int, int, int, int]
-Padding = tuple[int, int, int, int]
 Guard = tuple[int, ...]
 NONE = (0, 0)
 NO_PADDING = (0, 0, 0, 0)
@@ -33,10 +32,6 @@ def matrix_of(matrix: Tensor, first_row: int = 0) -> Pair:
 
 def weights_of(weights: Tensor | None) -> Pair:
     return NONE if weights is None else (weights.data_ptr(), TYPE_CODES[weights.dtype])
-
-
-def padding_of(tables: CudaTables) -> Padding:
-    return tables.rows, tables.idle_bounds, tables.most_idle_rows, tables.request.zero_unused
 
 
 def visits_of(tables: CudaTables, items: int, bounds: int, round_number: int = 0) -> Table:

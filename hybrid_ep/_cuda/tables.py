@@ -12,6 +12,8 @@ from .._layout import Layout, round_up
 from .._settings import Settings
 from .._tables import Request, Tables
 
+Padding = tuple[int, int, int, int]
+
 
 @dataclass(slots=True)
 class CudaTables(Tables):
@@ -43,7 +45,10 @@ class CudaTables(Tables):
     origins: int = 0
     rows: int = 0
     most_visits: int = 0
-    most_idle_rows: int = 0
+
+    # For the structs of csrc/kernels/movers.h. Made before the host's wait, rather than after.
+    padding: Padding = field(init=False)
+    routes: tuple[int, ...] = field(init=False)  # the end of `Probs`, in one node
 
     def place_source(self, memory: Tensor, tokens: int) -> None:
         """In the first `source_length` words."""
@@ -64,12 +69,16 @@ class CudaTables(Tables):
             self.own_terms = self.own_cells + own
             self.own_spots = self.own_terms + own
 
-    def place_destination(self, start: int, space: Space) -> None:
+    def place_destination(self, start: int, space: Space, most_idle_rows: int) -> None:
         """In order of alignment: items of 16 bytes, origins of 8, rows of 4."""
         self.pulls = start
         self.pushes = start + 16 * space.visits
         self.origins = self.pushes + 16 * space.pushes
         self.rows = self.origins + 8 * space.rows
+        self.most_visits = space.visits
+        self.padding = (self.rows, self.idle_bounds, most_idle_rows, self.request.zero_unused)
+        sizes = (*self.request.routing_shape, self.width, self.entry_bounds)
+        self.routes = (*sizes, self.cells, self.terms, 0, self.origins, self.rows)
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
         for memory in self.memories:
