@@ -178,11 +178,8 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
   const BlockShare share(p.routing.tokens);
   const int width = p.routing.width;
   const int end = share.end * width, local_experts = c.experts / c.ranks;
-  // Each batch moves a thread on by so many tokens and columns.
-  const int tokens_on = kPlanThreads / max(width, 1), columns_on = kPlanThreads - tokens_on * width;
-  int token = share.begin + threadIdx.x / max(width, 1), column = threadIdx.x % max(width, 1);
   for (int first = share.begin * width; first < end; first += kPlanThreads) {
-    const int route = first + threadIdx.x;
+    const int route = first + threadIdx.x, token = route / width;
     const Target target = route < end ? targets[route] : Target{};
     const bool live = target.live, leads = target.leads;
     const int rank = target.rank, expert = target.expert;
@@ -193,7 +190,7 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
     const uint32_t same_expert = lanes_with_same(local_expert, local_experts, same_rank);
 
     // The token's routes from this one on lie in the lanes above, and then beyond this warp.
-    const int left = width - column;
+    const int left = (token + 1) * width - route;
     int fanout = __popc(same_rank >> lane_id() & __funnelshift_lc(~0u, 0u, left));
 #pragma unroll 1
     for (int ahead = 32 - lane_id(); leads && ahead < left; ++ahead) {
@@ -242,8 +239,6 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
                                                 static_cast<uint16_t>(local_expert),
                                                 static_cast<uint16_t>(leads ? fanout : 0)};
     }
-    token += tokens_on, column += columns_on;
-    if (column >= width) ++token, column -= width;
   }
   if (blockIdx.x == gridDim.x - 1) write_summary(p, next, first_record);
 }

@@ -24,7 +24,7 @@ __device__ Handover handover_in_window(const PlanContext& c) {
           c.at<int>(c.rank, c.region.first_rows), c.at<Gap>(c.rank, c.region.gaps)};
 }
 
-__global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const PublishParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) count_routes_kernel(const PublishParams p) {
   extern __shared__ int counts[];
   const PlanContext& c = p.context;
   let_next_kernel_start();
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kPlanThreads) count_routes_kernel(const Publis
   for (int i = threadIdx.x; i < size; i += blockDim.x) mine[i] = counts[i];
 }
 
-__global__ void __launch_bounds__(kPlanThreads) sort_routes_kernel(const PublishParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) sort_routes_kernel(const PublishParams p) {
   extern __shared__ int next[];
   const PlanContext& c = p.context;
   wait_for_previous_kernel();
@@ -61,7 +61,7 @@ struct CountAloneParams {
   int blocks;  // that counted the routes
 };
 
-__global__ void __launch_bounds__(kPlanThreads) count_alone_kernel(const CountAloneParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) count_alone_kernel(const CountAloneParams p) {
   extern __shared__ int counts[];
   __shared__ int first_record[kMaxNodeSize + 1];
   const PlanContext& c = p.tally.count.context;
@@ -112,17 +112,17 @@ __host__ __device__ int small_shared_bytes(const PlanContext& c) {
   return round_up<int>(2 * Columns(c).size * sizeof(int) + rest, 16);
 }
 
-__global__ void __launch_bounds__(kPlanThreads) publish_small_kernel(const PublishParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) publish_small_kernel(const PublishParams p) {
   if (!has_failed(p.context)) publish_small(p);
 }
 
-__global__ void __launch_bounds__(kPlanThreads) complete_small_kernel(const CompleteParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) complete_small_kernel(const CompleteParams p) {
   if (has_failed(p.count.context)) return count_nothing(p.count);
   complete_small(p.count, p.fill);
 }
 
 // A rank that is alone has nobody to publish to, so shared memory stands in for its window too.
-__global__ void __launch_bounds__(kPlanThreads) plan_small_kernel(CompleteParams p) {
+__global__ void __launch_bounds__(kPlanThreads, 1) plan_small_kernel(CompleteParams p) {
   extern __shared__ __align__(16) char shared[];
   let_next_kernel_start();
   PlanContext context = p.publish.context;
