@@ -110,6 +110,23 @@ def test_results_outside_deterministic_mode(me):
     assert direct == (me.nodes == 1)
 
 
+@pytest.mark.ranks(1, backends=BULK)
+def test_a_plan_that_finds_no_memory_does_not_spoil_the_next(me):
+    buffer = me.buffer()
+    planner = buffer._exchange.backend.planner
+    fill = planner._fill
+
+    def fill_within_reason(tables, rows, visits):
+        if rows > 1000:
+            raise torch.OutOfMemoryError
+        fill(tables, rows, visits)
+
+    me.patch(planner, "_fill", fill_within_reason)
+    with pytest.raises(torch.OutOfMemoryError):
+        buffer.plan(torch.tensor([[0, 1]], device=me.device), pad_multiple=1024)
+    check_case(me, Case(), buffer)
+
+
 @pytest.mark.ranks(8, "2x4", backends=BULK)
 def test_nccl_on_a_side_stream_in_either_order(me):
     if not me.regroup(range(4), backend="nccl"):

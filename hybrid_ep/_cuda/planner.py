@@ -112,9 +112,11 @@ class CudaPlanner:
         return Demand(tokens, width, bad_rank, 0 if bad_rank < 0 else high << 32 | low % 2**32)
 
     def fill(self, tables: CudaTables) -> None:
-        self._filled = rows, visits = tables.num_rows, self._visits
+        rows, visits = tables.num_rows, self._visits
         if rows > self._likely_rows or visits > self._likely_visits:
             self._fill(tables, rows, visits)
+        # Only now: a size that found no memory must not become the next guess.
+        self._filled = rows, visits
 
     def pack(self, tables: CudaTables) -> Tensor:
         return tables.memories[0]
