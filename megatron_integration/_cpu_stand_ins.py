@@ -41,7 +41,8 @@ def apply() -> None:
     # Megatron compiles its small fusions, which on the CPU takes minutes and gains nothing.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     _transformer_engine.hide_if_unusable()
-    # While it is imported, Megatron must still see that there is no GPU.
+    # While it is imported, Megatron must see no GPU, neither a real one nor the stand-in.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for module in ("megatron.core.models.gpt", "megatron.training"):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)

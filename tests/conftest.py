@@ -8,6 +8,7 @@ several nodes that every test of results runs on. `backends=` on the marker narr
 and `slow=` names the groups that CI leaves out: by default, those of `NODES` with eight ranks.
 """
 
+import contextlib
 import importlib.util
 import inspect
 import os
@@ -15,6 +16,7 @@ import os
 import pytest
 import torch
 
+from .nursery import Nursery
 from .ranks import Ranks
 
 BACKENDS = ("cpu", "cuda-bulk", "cuda-plain")
@@ -80,9 +82,15 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def runner(size, prepare=None, nccl=False):
+@pytest.fixture(scope="session", autouse=True)
+def nursery():
+    with contextlib.closing(Nursery()) as started:
+        yield started
+
+
+def runner(nursery, size, prepare=None, nccl=False):
     """For a `run` fixture: workers for each kind of device, started when first needed."""
-    pools = {kind: Ranks(size, kind, prepare, nccl) for kind in ("cpu", "cuda")}
+    pools = {kind: Ranks(nursery, size, kind, prepare, nccl) for kind in ("cpu", "cuda")}
 
     def run(shape, backend, body, **arguments):
         return pools[backend.split("-")[0]].run(shape, backend, body, **arguments)
@@ -93,6 +101,6 @@ def runner(size, prepare=None, nccl=False):
 
 
 @pytest.fixture(scope="session")
-def run():
+def run(nursery):
     """`run(shape, backend, body, **arguments)` gives each rank's result."""
-    yield from runner(WORLD_SIZE)
+    yield from runner(nursery, WORLD_SIZE)

@@ -37,13 +37,13 @@ def prepare(device):
 
 
 @pytest.fixture(scope="session")
-def run():
+def run(nursery):
     """Each module that imports a fixture gets one of its own, so only the first starts workers."""
     global _RUNNER
     if _RUNNER:
         yield _RUNNER
         return
-    for _RUNNER in runner(RANKS, prepare, nccl=True):
+    for _RUNNER in runner(nursery, RANKS, prepare, nccl=True):
         yield _RUNNER
 
 

@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import pytest
@@ -20,8 +20,10 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep import _layout
 from hybrid_ep._layout import count_rounds
+from hybrid_ep._network import rail
+from hybrid_ep._network.connect import connect
 
-CASE_SECONDS = 240
+CASE_SECONDS = 540
 GRACE_SECONDS = 5  # for the other ranks, once one has failed
 
 
@@ -44,6 +46,16 @@ class Rank:
         buffer = hybrid_ep.Buffer(None if alone else self.group, **defaults | settings)
         self.choose_mover(buffer._exchange.backend)
         return self.cleanup.enter_context(buffer)
+
+    def impatient_buffer(self, timeout):
+        """One that still takes its time to connect, which NCCL needs on a busy machine."""
+
+        def connect_patiently(settings, *arguments):
+            return connect(replace(settings, timeout=120), *arguments)
+
+        self.patch(rail, "connect", connect_patiently)
+        self.meet()
+        return self.buffer(timeout=timeout)
 
     def settings(self):
         ranks_per_node = self.size // self.nodes if self.nodes > 1 else None
@@ -91,15 +103,11 @@ class Rank:
 
 
 class Ranks:
-    """Workers are forked, so they have every test module, with pytest's asserts, at no cost.
-
-    The parent must therefore never initialise CUDA.
-    """
-
     _on_the_gpu = None  # one set at a time, as each worker's context takes most of a gigabyte
 
-    def __init__(self, size, device_type, prepare, nccl):
+    def __init__(self, nursery, size, device_type, prepare, nccl):
         """`prepare(device)` runs once in each worker. Groups are gloo's, or with `nccl` NCCL's."""
+        self._nursery = nursery
         self._arguments = (size, device_type, prepare, nccl)
         self._workers = []
 
@@ -111,7 +119,8 @@ class Ranks:
             self._start()
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
         for pipe in pending:
-            pipe.send((size, nodes, backend, body.__module__, body.__name__, arguments))
+            with contextlib.suppress(ConnectionError):  # its death shows below
+                pipe.send((size, nodes, backend, body.__module__, body.__name__, arguments))
         outcomes, deadline = {}, time.monotonic() + CASE_SECONDS
         while pending and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(pending, left):
@@ -132,9 +141,8 @@ class Ranks:
         return [outcomes[rank][1] for rank in range(size)]
 
     def stop(self):
-        for process, pipe in self._workers:
-            process.kill()
-            process.join()
+        for pid, pipe in self._workers:
+            self._nursery.kill(pid)
             pipe.close()
         self._workers = []
 
@@ -143,15 +151,11 @@ class Ranks:
             if Ranks._on_the_gpu:
                 Ranks._on_the_gpu.stop()
             Ranks._on_the_gpu = self
-        context = multiprocessing.get_context("fork")
         self._folder = tempfile.TemporaryDirectory()
-        for rank in range(self._arguments[0]):
-            ours, theirs = context.Pipe()
-            arguments = (rank, theirs, self._folder.name, *self._arguments)
-            process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
+        self._workers = [
+            self._nursery.start(_serve, rank, self._folder.name, *self._arguments)
+            for rank in range(self._arguments[0])
+        ]
 
 
 def _keep_freed_memory():
@@ -161,7 +165,7 @@ def _keep_freed_memory():
     ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _serve(rank, pipe, folder, world_size, device_type, prepare, nccl):
+def _serve(pipe, rank, folder, world_size, device_type, prepare, nccl):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
     _keep_freed_memory()

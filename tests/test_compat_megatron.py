@@ -32,8 +32,8 @@ def prepare(device):
 
 
 @pytest.fixture(scope="module")
-def run():
-    yield from runner(RANKS, prepare, nccl=True)
+def run(nursery):
+    yield from runner(nursery, RANKS, prepare, nccl=True)
 
 
 def check_against_alltoall(me, dispatcher, sequence, **settings):

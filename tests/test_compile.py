@@ -22,7 +22,8 @@ def prepare(me):
     torch.compiler.reset()
     # The ranks are daemons, which may have no children.
     me.cleanup.enter_context(torch._inductor.config.patch(compile_threads=1))
-    return me.buffer(dtype=torch.float32)
+    # On a busy machine, one rank may compile for minutes longer than another.
+    return me.buffer(dtype=torch.float32, timeout=400)
 
 
 def inputs(me, tokens=(24, 9), seed=0):

@@ -97,8 +97,7 @@ def test_a_mismatch_in_backward_poisons_every_gradient(me):
 
 def impatient_buffer(me):
     """Only rank 0 is impatient; the others must learn of the timeout from it."""
-    me.meet()
-    return me.buffer(timeout=2 if me.rank == 0 else 120)
+    return me.impatient_buffer(2 if me.rank == 0 else 120)
 
 
 @pytest.mark.ranks(3, "2x2", "3x1", "3x2", backends=ONE_MOVER, slow=["3x1"])

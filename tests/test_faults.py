@@ -1,6 +1,7 @@
 """What happens to a job that runs for weeks: lost and slow ranks, Ctrl-C, forks, and full cards."""
 
 import ctypes
+import gc
 import os
 import time
 from pathlib import Path
@@ -78,6 +79,7 @@ def held():
 
 @pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
 def test_ranks_close_at_different_speeds(me):
+    gc.collect()  # or an earlier test's garbage may go meanwhile
     group = Group(Case(), me.size, me.nodes)
     x = group.xs[me.rank].to(me.device)
     for turn in range(3):

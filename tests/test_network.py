@@ -155,7 +155,7 @@ def test_a_stopped_rank_is_named_by_all(me):
     group = Group(Case(), me.size, me.nodes)
     pids = [None] * me.size
     dist.all_gather_object(pids, os.getpid(), me.group)
-    buffer = me.buffer(timeout=3 if me.rank == 0 else 120)
+    buffer = me.impatient_buffer(3 if me.rank == 0 else 120)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     buffer.check()
     me.meet()
@@ -177,7 +177,7 @@ def test_a_lost_store_is_still_a_timeout(me):
         def __getattr__(self, _):
             raise dist.DistNetworkError("connection reset")
 
-    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=2)
+    group, buffer = Group(Case(), me.size, me.nodes), me.impatient_buffer(2)
     buffer._exchange._protocol._rail._roll_call._store = Gone()
     time.sleep(1.2)  # it is polled once a second
     check_case(me, Case(), buffer)
