@@ -1,7 +1,7 @@
 """A process that forks the tests' workers, and is itself forked before any test has run.
 
 So workers have every test module, with pytest's asserts, at no cost. Pytest's own process would not
-do: once a test there has made torch start CUDA, as a compilation does, no child of it can.
+do: once a test there has made torch start CUDA, no child of it can.
 """
 
 import contextlib
