@@ -59,9 +59,17 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Apart from `-m`, which stays the caller's."""
-    if part := config.getoption("--part"):
+    if part := config.getoption("--part"):  # apart from `-m`, which stays the caller's
         items[:] = [i for i in items if bool(i.get_closest_marker("alone")) == (part == "alone")]
+    items.sort(key=turn)
+
+
+def turn(item):
+    """Megatron's long training runs go first, so that no job is left with one at the end. Tests on
+    its workers go last, since on the GPU those take the place of the others."""
+    if not item.get_closest_marker("megatron"):
+        return 1
+    return 2 if {"me", "run"} & set(item.fixturenames) else 0
 
 
 def pytest_runtest_setup(item):
