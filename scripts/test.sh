@@ -9,10 +9,26 @@ cores=$(nproc)
 jobs=${JOBS:-$((cores < 12 ? cores / 2 : 6))}
 ((jobs > 1)) || exec "${pytest[@]}" "$@"
 
-"${pytest[@]}" --part shared --numprocesses "$jobs" --maxschedchunk 1 "$@"
-shared=$?
-((shared == 0 || shared == 1 || shared == 5)) || exit "$shared"
+in_parallel() {
+  "${pytest[@]}" --numprocesses "$jobs" --maxschedchunk 1 "$@"
+}
+
+# The first failure stands. Status 5, nothing selected, is one only if it holds for every part.
+status=5
+record() {
+  ((status != 0 && status != 5 || $1 == 5)) || status=$1
+}
+
+# The GPU's tests wait for the card, so the others run meanwhile. Their output comes second.
+exec 3< <(in_parallel --part gpu "$@" 2>&1)
+on_the_gpu=$!
+in_parallel --part cpu "$@"
+record $?
+cat <&3
+wait "$on_the_gpu"
+record $?
+((status == 0 || status == 1 || status == 5)) || exit "$status"
+
 "${pytest[@]}" --part alone "$@"
-alone=$?
-# Status 5 says that nothing was selected, which is a fault only if it holds for both.
-exit $((shared == 5 || (shared == 0 && alone != 5) ? alone : shared))
+record $?
+exit "$status"

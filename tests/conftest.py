@@ -30,9 +30,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
-    parser.addoption(
-        "--part", choices=("shared", "alone"), help="only the tests that can share a card, or not"
-    )
+    parser.addoption("--part", choices=("cpu", "gpu", "alone"), help="see scripts/test.sh")
 
 
 def pytest_configure(config):
@@ -60,8 +58,12 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if part := config.getoption("--part"):  # apart from `-m`, which stays the caller's
-        items[:] = [i for i in items if bool(i.get_closest_marker("alone")) == (part == "alone")]
+        items[:] = [item for item in items if part_of(item) == part]
     items.sort(key=turn)
+
+
+def part_of(item):
+    return next(filter(item.get_closest_marker, ("alone", "gpu")), "cpu")
 
 
 def turn(item):
