@@ -19,6 +19,8 @@ import time
 from collections.abc import Iterator
 from typing import TypedDict
 
+from ._threads import Thread
+
 _MESSAGE = struct.Struct("32si")  # the receiver's secret, the sender's rank
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
 _MOST_SILENT = 64  # connections that are kept open at once
@@ -51,7 +53,7 @@ class Inbox:
         self._listener.setblocking(False)
         self._arrived = threading.Condition()
         self._stop, self._stopped = socket.socketpair()
-        self._thread = threading.Thread(target=self._serve, name="hybrid_ep inbox", daemon=True)
+        self._thread = Thread("inbox", self._serve)
         self._thread.start()
 
     def collect(self, ranks: set[int], timeout: float) -> dict[int, int]:

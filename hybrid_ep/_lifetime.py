@@ -13,6 +13,7 @@ from torch import UntypedStorage
 
 from ._backend import Backend
 from ._network import Rail
+from ._threads import Thread
 
 # What is queued may be data that a slightly slower peer needs.
 _GRACE_SECONDS = 1.0
@@ -27,7 +28,7 @@ class Lifetime:
         self.rail: Rail | None = None
         self._backend: Backend[Any] | None = backend
         self._loan: weakref.ref[UntypedStorage] | None = None
-        # A daemon thread that is inside the driver when the interpreter stops aborts the process.
+        # The release thread and the exit may both come to end the back end.
         self._releasing = threading.RLock()
         # A forked child has the Python objects, but neither the mappings nor a CUDA context.
         self._pid = os.getpid()
@@ -70,7 +71,7 @@ class Lifetime:
             self.end()
         else:
             # The process may be on its way out, and must not be held up.
-            threading.Thread(target=self.end, name="hybrid_ep release", daemon=True).start()
+            Thread("release", self.end).start()
 
     def _exiting(self) -> None:
         """The driver frees everything. But a library that synchronises the device as it shuts

@@ -95,6 +95,24 @@ def test_exit_without_close_waits_for_no_peer(backend, buffer_is, nodes):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize("thread", ["release", "watchdog"])
+def test_exit_waits_for_a_thread_of_ours_that_is_inside_torch(thread):
+    result = run_ranks(2, "tests/programs/exit_beside_a_thread.py", thread)
+    assert result.stdout.count("the thread has finished") == 2
+    assert "Traceback" not in result.stderr
+
+
+def test_a_stuck_thread_of_ours_does_not_prevent_exit():
+    result = run_python(
+        "-c",
+        "import threading\n"
+        "from hybrid_ep import _threads\n"
+        "_threads._EXIT_SECONDS = 0.1\n"
+        "_threads.Thread('stuck', threading.Event().wait).start()",
+    )
+    assert "Traceback" not in result.stderr
+
+
 def test_importing_patches_nothing_and_starts_nothing():
     run_python(
         "-c",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from .._rendezvous import Rendezvous
 from .._settings import Settings
+from .._threads import Thread
 from .engines import Engine, GlooEngine, NcclEngine
 
 _BROKEN = "could not connect"
@@ -34,7 +34,7 @@ def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: 
         except Exception as error:
             outcome.append(error)
 
-    thread = threading.Thread(target=attempt, name="hybrid_ep connect", daemon=True)
+    thread = Thread("connect", attempt)
     thread.start()
     deadline, reason = time.monotonic() + settings.timeout, None
     thread.join(0.1)

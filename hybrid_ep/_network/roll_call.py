@@ -19,6 +19,7 @@ from .._errors import HybridEPError, PeerTimeout, RankMismatch, name_ranks
 from .._failure import Failure
 from .._settings import Settings
 from .._signature import describe
+from .._threads import Thread
 
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 4.0  # a rank that is silent for this long after the alarm is taken for dead
@@ -75,7 +76,7 @@ class RollCall:
         self._verdict: Verdict | None = None
         self._deadline = float("inf")
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="hybrid_ep roll call", daemon=True)
+        self._thread = Thread("roll call", self._run)
         self._thread.start()
 
     def prompt(self) -> None:

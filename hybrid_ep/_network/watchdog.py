@@ -7,6 +7,7 @@ import threading
 import time
 
 from .._failure import Failure
+from .._threads import Thread
 from .engines import Engine
 from .roll_call import RollCall
 
@@ -27,7 +28,7 @@ class Watchdog:
         self._engine = engine
         self._roll_call = roll_call
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="hybrid_ep watchdog", daemon=True)
+        self._thread = Thread("watchdog", self._run)
         self._thread.start()
 
     def close(self) -> None:

@@ -1,0 +1,53 @@
+"""Exits while the thread that the argument names is inside torch, with the GIL released."""
+
+import atexit
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+import hybrid_ep
+
+inside = threading.Event()
+atexit.register(inside.wait, 30)  # after the buffer's own handler
+
+
+def stay_in_torch(seconds):
+    assert threading.current_thread().name == f"hybrid_ep {sys.argv[1]}"
+    inside.set()
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        torch.ones(2**18).sum()
+    print("the thread has finished", flush=True)
+
+
+class SlowToFree:
+    def __del__(self):
+        stay_in_torch(1)
+
+
+def drop_while_the_device_waits():
+    backend = buffer._exchange.backend
+    failure = backend.failure
+
+    def drain():
+        while not failure.abandon:
+            time.sleep(0.01)
+        time.sleep(0.5)  # so that this thread is the last to hold the back end
+
+    backend.wait_idle, backend.drain = lambda _: bool(failure.abandon), drain
+    backend.tensors = SlowToFree()
+
+
+dist.init_process_group("gloo")
+sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
+nodes = {"ranks_per_node": 1 if sys.argv[1] == "watchdog" else 2}
+buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, **nodes, device="cpu")
+if sys.argv[1] == "release":
+    drop_while_the_device_waits()
+    del buffer
+else:
+    buffer._exchange._lifetime.rail._engine.close = lambda: stay_in_torch(3)
+    buffer.close()  # which waits for two seconds
