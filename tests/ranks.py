@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -12,6 +13,7 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,8 @@ from hybrid_ep import _layout
 from hybrid_ep._layout import count_rounds
 from hybrid_ep._network import rail
 from hybrid_ep._network.connect import connect
+
+from .hangs import end_with_stacks
 
 CASE_SECONDS = 540
 GRACE_SECONDS = 5  # for the other ranks, once one has failed
@@ -124,14 +128,16 @@ class Ranks:
         outcomes, deadline = {}, time.monotonic() + CASE_SECONDS
         while pending and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(pending, left):
+                rank = pending.pop(pipe)
                 try:
-                    outcome = pipe.recv()
+                    outcomes[rank] = pipe.recv()
                 except (EOFError, ConnectionError):
-                    outcome = ("failed", "the process died")
-                outcomes[pending.pop(pipe)] = outcome
-                if outcome[0] == "failed":
+                    outcomes[rank] = ("failed", f"the process died\n{self._stacks(rank)}")
+                if outcomes[rank][0] == "failed":
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-        outcomes |= dict.fromkeys(pending.values(), ("failed", "did not finish"))
+        end_with_stacks(*(self._workers[rank][0] for rank in pending.values()))
+        for rank in pending.values():
+            outcomes[rank] = ("failed", f"did not finish\n{self._stacks(rank)}")
         failures = [f"rank {r}: {text}" for r, (kind, text) in outcomes.items() if kind == "failed"]
         if failures:
             self.stop()  # they may be in the middle of a collective
@@ -146,10 +152,19 @@ class Ranks:
             pipe.close()
         self._workers = []
 
+    @staticmethod
+    def leave_the_gpu():
+        """Makes room there. The workers start again when a test needs them."""
+        if Ranks._on_the_gpu:
+            Ranks._on_the_gpu.stop()
+
+    def _stacks(self, rank):
+        path = Path(self._folder.name, f"stacks {rank}")
+        return path.read_text() if path.exists() else ""
+
     def _start(self):
         if self._arguments[1] == "cuda":
-            if Ranks._on_the_gpu:
-                Ranks._on_the_gpu.stop()
+            Ranks.leave_the_gpu()
             Ranks._on_the_gpu = self
         self._folder = tempfile.TemporaryDirectory()
         self._workers = [
@@ -166,6 +181,7 @@ def _keep_freed_memory():
 
 
 def _serve(pipe, rank, folder, world_size, device_type, prepare, nccl):
+    faulthandler.enable(Path(folder, f"stacks {rank}").open("w"))  # noqa: SIM115
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
     _keep_freed_memory()

@@ -15,6 +15,7 @@ from hybrid_ep import HybridEPError
 
 from .cases import MIXED, Case, Group, check_case, check_dispatch
 from .programs import run_python, run_ranks
+from .ranks import Ranks
 
 ONE_MOVER = ["cpu", "cuda-bulk"]
 
@@ -23,6 +24,7 @@ ONE_MOVER = ["cpu", "cuda-bulk"]
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_every_survivor_names_a_lost_rank(backend, nodes):
     device = backend.split("-")[0]
+    Ranks.leave_the_gpu()  # to these sixteen processes
     output = run_python("tests/programs/lose_one.py", device, nodes, GLOO_SOCKET_IFNAME="lo").stdout
     for fate in ("killed", "stopped", "raises", "leaves"):
         assert all(f"{fate}: rank {rank} lost [3]" in output for rank in range(3)), output

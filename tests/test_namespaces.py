@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -93,11 +91,11 @@ def test_the_benchmark_runs_over_a_slow_link(slow_links):
 
 
 def test_a_bad_rate_is_named_and_leaves_nothing_behind(slow_links):
-    command = [sys.executable, SLOW_LINK, "--rate=fast"]
-    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as script:
-        error = script.stderr.read()
+    script = run_python(SLOW_LINK, "--rate=fast", check=False)
+    error = script.stderr
     assert script.returncode == 1 and "rate fast" in error and "Traceback" not in error
-    assert f"hybrid-ep-{script.pid}-" in error and not namespaces_of(script.pid)
+    (pid,) = set(re.findall(r"hybrid-ep-(\d+)-", error))
+    assert not namespaces_of(pid)
 
 
 def test_a_failed_job_fails_and_leaves_nothing_behind():

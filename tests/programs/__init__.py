@@ -1,24 +1,33 @@
 """Whole programs that the tests start, and how to start them."""
 
+import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryFile
+
+from ..hangs import end_with_stacks
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 540
 
 
 def run_command(*command, check=True, cwd=ROOT, **environment):
-    environment = os.environ | {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1"} | environment
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, **pipes) as process:
-        try:
-            stdout, stderr = process.communicate(timeout=SECONDS)
-        except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGTERM)  # torchrun passes it on to its workers
-            stdout, stderr = process.communicate()
+    usual = {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"}
+    arguments = list(map(str, command))
+    options = {"cwd": cwd, "env": os.environ | usual | environment}
+    # Not pipes, which would keep us waiting for any child that outlives the program.
+    with TemporaryFile("a+") as out, TemporaryFile("a+") as err:
+        with subprocess.Popen(arguments, stdout=out, stderr=err, **options) as process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS)
+            if hung := process.returncode is None:
+                end_with_stacks(process.pid)
+        out.seek(0)
+        err.seek(0)
+        stdout, stderr = out.read(), err.read()
+    assert not hung, f"did not finish within {SECONDS} s\n{stdout[-1000:]}\n{stderr}"
     assert not (check and process.returncode), f"{stdout[-1000:]}\n{stderr[-12000:]}"
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 

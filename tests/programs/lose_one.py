@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import tempfile
+from datetime import timedelta
 
 import pytest
 import torch
@@ -23,7 +24,9 @@ def work(rank, fate, path, device, nodes):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "4"}
     if device == "cuda":
         take_card()
-    dist.init_process_group("gloo", store=dist.FileStore(path, -1), rank=rank, world_size=4)
+    # Torch's own limit would wait half an hour for a rank that could not start.
+    store, timeout = dist.FileStore(path, -1), timedelta(seconds=120)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=4, timeout=timeout)
     routing = torch.arange(4, device=device).expand(4, 4).contiguous()
     rows = torch.ones(16, 8, dtype=torch.bfloat16, device=device)
     dist.barrier()
