@@ -217,7 +217,7 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
            [](Queue& self, const PlanContext& context, Tuple source, Tuple published, Tuple counted,
               Tuple filled) {
              launch(self, complete_plan,
-                    {publish(context, source, published), count(context, counted),
+                    {{publish(context, source, published), count(context, counted)},
                      fill(context, filled)});
            })
       .def(

@@ -14,6 +14,8 @@ namespace hybrid_ep {
 constexpr int kWarpValues = 32 * 8;
 constexpr int kBlockLanes = kBlockValues / 8;
 
+__host__ __device__ inline int scale_bytes(int width) { return 4 * ceil_div(width, kBlockValues); }
+
 // If kAligned, the row's width is a multiple of eight, and its address suits the widest access.
 template <int kValueBytes, bool kAligned>
 struct Octet {

@@ -57,19 +57,19 @@ __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountPa
 // No barrier parts a lone rank's steps, so its rows are counted before its routes are sorted. The
 // sort then runs while the host is on its way from the counts to the dispatch.
 struct CountAloneParams {
-  TallyParams tally;
+  SizingParams sizing;
   int blocks;  // that counted the routes
 };
 
 __global__ void __launch_bounds__(kPlanThreads, 1) count_alone_kernel(const CountAloneParams p) {
   extern __shared__ int counts[];
   __shared__ int first_record[kMaxNodeSize + 1];
-  const PlanContext& c = p.tally.count.context;
+  const PlanContext& c = p.sizing.count.context;
   wait_for_previous_kernel();
   let_next_kernel_start();
   start_counters(c, p.blocks, p.blocks, counts, first_record);
-  write_summary(p.tally.publish, counts, first_record);
-  count_rows(p.tally.count, counts, handover_in_window(c));
+  write_summary(p.sizing.publish, counts, first_record);
+  count_rows(p.sizing.count, counts, handover_in_window(c));
 }
 
 // Rounds need more registers than a full block has.
@@ -117,22 +117,23 @@ __global__ void __launch_bounds__(kPlanThreads, 1) publish_small_kernel(const Pu
 }
 
 __global__ void __launch_bounds__(kPlanThreads, 1) complete_small_kernel(const CompleteParams p) {
-  if (has_failed(p.count.context)) return count_nothing(p.count);
-  complete_small(p.count, p.fill);
+  if (has_failed(p.sizing.count.context)) return count_nothing(p.sizing.count);
+  complete_small(p.sizing.count, p.fill);
 }
 
 // A rank that is alone has nobody to publish to, so shared memory stands in for its window too.
 __global__ void __launch_bounds__(kPlanThreads, 1) plan_small_kernel(CompleteParams p) {
   extern __shared__ __align__(16) char shared[];
   let_next_kernel_start();
-  PlanContext context = p.publish.context;
+  auto& [publish, count] = p.sizing;
+  PlanContext context = publish.context;
   context.windows = shared + small_shared_bytes(context) - context.region.summary;
   context.rank = context.node = context.rounds = 0;
   context.ranks = context.nodes = 1;
-  p.publish.context = p.count.context = p.fill.context = context;
-  publish_small(p.publish);
+  publish.context = count.context = p.fill.context = context;
+  publish_small(publish);
   __syncthreads();
-  complete_small(p.count, p.fill);
+  complete_small(count, p.fill);
 }
 
 bool is_small(const PlanContext& c, int routes, const Launcher& launcher) {
@@ -165,7 +166,7 @@ void publish_routes(const PublishParams& params, const Launcher& launcher) {
   launcher.launch(sort_routes_kernel, params, blocks, kPlanThreads, counts_bytes(c));
 }
 
-void count_rows(const TallyParams& params, const Launcher& launcher) {
+void count_rows(const SizingParams& params, const Launcher& launcher) {
   const PlanContext& c = params.count.context;
   if (c.alone() && !is_small(params.publish, launcher)) {
     const int blocks = sort_blocks(params.publish.routing, launcher), bytes = counts_bytes(c);
@@ -187,12 +188,13 @@ void fill_tables(const FillParams& params, const Launcher& launcher) {
 }
 
 void complete_plan(const CompleteParams& params, const Launcher& launcher) {
-  const PlanContext& c = params.count.context;
+  const auto& [publish, count] = params.sizing;
+  const PlanContext& c = count.context;
   // What a rank receives, if the routing is even.
-  const int routes = c.alone() ? params.publish.routing.tokens * params.publish.routing.width
+  const int routes = c.alone() ? publish.routing.tokens * publish.routing.width
                                : params.fill.space_for_visits / c.ranks * c.top_k;
-  if (c.rounds || !is_small(c, routes, launcher) || params.count.room.rows > kSmallRows) {
-    count_rows({params.publish, params.count}, launcher);
+  if (c.rounds || !is_small(c, routes, launcher) || count.room.rows > kSmallRows) {
+    count_rows(params.sizing, launcher);
     fill_tables(params.fill, launcher);
   } else if (c.alone()) {
     const int published = c.region.records - c.region.summary + routes * sizeof(Record);

@@ -223,19 +223,18 @@ struct FillParams {
 };
 
 // A rank that is alone publishes nothing beforehand, since no barrier follows.
-struct TallyParams {
+struct SizingParams {
   PublishParams publish;  // only for such a rank
   CountParams count;
 };
 
 void publish_routes(const PublishParams& params, const Launcher& launcher);
-void count_rows(const TallyParams& params, const Launcher& launcher);
+void count_rows(const SizingParams& params, const Launcher& launcher);
 void fill_tables(const FillParams& params, const Launcher& launcher);
 
 // The steps of a static plan that no barrier parts. A small batch takes them in one launch.
 struct CompleteParams {
-  PublishParams publish;  // only for a rank that is alone
-  CountParams count;
+  SizingParams sizing;
   FillParams fill;
 };
 void complete_plan(const CompleteParams& params, const Launcher& launcher);

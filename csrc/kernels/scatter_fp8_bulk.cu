@@ -14,7 +14,6 @@ constexpr int kMinWarps = 8;
 constexpr int kFewSms = 48;
 constexpr int kStaticSharedBytes = 1024;
 
-__host__ __device__ int scale_bytes(int width) { return 4 * ceil_div(width, kBlockValues); }
 __host__ __device__ int token_bytes(int width) { return width + round_up(scale_bytes(width), 16); }
 __host__ __device__ int stage_bytes(int width) { return round_up(token_bytes(width), 128); }
 

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   ChunkStream stream(params, table, chunking,
                      reinterpret_cast<Stage*>(shared) + warp_id() * kStages);
   scatter_side_jobs<Output::kAccess>(p);
-  if (!kRestores) zero_rows<4>(p.padding, params.scales, 4 * ceil_div(params.width, kBlockValues));
+  if (!kRestores) zero_rows<4>(p.padding, params.scales, scale_bytes(params.width));
 
   const int half = lane_id() / kBlockLanes;
   for (uint32_t unit = grid_warp_id(); unit < chunking.units(table); unit += grid_warps()) {
