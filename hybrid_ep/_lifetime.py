@@ -7,6 +7,7 @@ import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import UntypedStorage
@@ -28,11 +29,11 @@ class Lifetime:
         self.rail: Rail | None = None
         self._backend: Backend[Any] | None = backend
         self._loan: weakref.ref[UntypedStorage] | None = None
-        # The release thread and the exit may both come to end the back end.
-        self._releasing = threading.RLock()
+        # The release thread and the exit may both come for the back end. Nothing waits under it.
+        self._taking = threading.RLock()
         # A forked child has the Python objects, but neither the mappings nor a CUDA context.
         self._pid = os.getpid()
-        weakref.finalize(owner, self._dropped).atexit = False
+        _once_collected(owner, self._dropped)
         atexit.register(self._exiting)
 
     def lend(self, storage: UntypedStorage | None) -> None:
@@ -44,17 +45,15 @@ class Lifetime:
         if not (backend := self._live_backend()):
             return
         backend.drain()
-        with self._releasing:
-            if self._backend is None:
-                return
-            self._backend = None
-            if self.rail:
-                self.rail.close()
-            if self._loan and (storage := self._loan()) is not None:
-                weakref.finalize(storage, self._release, backend).atexit = False
-            else:
-                self._release(backend)
-            atexit.unregister(self._exiting)
+        if self.rail:
+            self.rail.close()
+        if not self._take_backend():
+            return
+        atexit.unregister(self._exiting)
+        if self._loan and (storage := self._loan()) is not None:
+            _once_collected(storage, lambda: self._release(backend))
+        else:
+            self._release(backend)
 
     def _release(self, backend: Backend[Any]) -> None:
         if os.getpid() != self._pid:
@@ -76,11 +75,7 @@ class Lifetime:
     def _exiting(self) -> None:
         """The driver frees everything. But a library that synchronises the device as it shuts
         down would wait for our barrier, so that has to stop."""
-        if os.getpid() != self._pid:
-            return
-        with self._releasing:
-            backend, self._backend = self._backend, None
-        if backend is None:
+        if not (self._live_backend() and (backend := self._take_backend())):
             return
         # After a CUDA fault there is nothing left to stop.
         with contextlib.suppress(OSError):
@@ -94,3 +89,21 @@ class Lifetime:
 
     def _live_backend(self) -> Backend[Any] | None:
         return self._backend if os.getpid() == self._pid else None
+
+    def _take_backend(self) -> Backend[Any] | None:
+        with self._taking:
+            backend, self._backend = self._backend, None
+        return backend
+
+
+def _once_collected(thing: object, action: Callable[[], None]) -> None:
+    """The collector runs wherever Python allocates. A thread of ours may hold a lock there that
+    `action` needs, or be the watchdog that would end its wait."""
+
+    def act() -> None:
+        if isinstance(threading.current_thread(), Thread):
+            Thread("release", action).start()
+        else:
+            action()
+
+    weakref.finalize(thing, act).atexit = False

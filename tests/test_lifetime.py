@@ -2,13 +2,17 @@
 
 import gc
 import os
+import queue
 import threading
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import hybrid_ep
+from hybrid_ep._threads import Thread
 
 from .cases import Case, Group, check_case
 from .programs import run_python, run_ranks
@@ -86,6 +90,84 @@ def test_a_plan_keeps_its_buffer_alive(me):
     group.assert_dispatched(me.rank, rows, group.xs)
 
 
+def threads_of(buffer):
+    rail = buffer._exchange._lifetime.rail
+    return rail._watchdog._thread, rail._roll_call._thread
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_a_buffer_can_be_collected_on_its_own_thread(me):
+    """The collector may run wherever Python allocates: here, while the thread holds a lock."""
+    sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
+    owner = [hybrid_ep.Buffer(me.group, **sizes, **me.settings())]
+    threads, windows = threads_of(owner[0]), owner[0]._exchange.backend.windows
+    wait = threading.Condition.wait
+
+    def drop_and_wait(*arguments, **options):
+        if threading.current_thread() is threads[me.rank]:
+            owner.clear()
+        return wait(*arguments, **options)
+
+    me.meet()
+    me.patch(threading.Condition, "wait", drop_and_wait)
+    deadline = time.monotonic() + 60
+    while windows.nbytes or any(thread.is_alive() for thread in threads):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_a_watchdog_that_collects_a_loan_does_not_wait_for_the_device(me):
+    """The device may be held by the transfer that this watchdog has to abort."""
+    buffer = me.buffer()
+    lent, waiters = [buffer.input_tensor(1)], queue.Queue()
+    backend = buffer._exchange.backend
+    buffer.close()
+    backend.drain = lambda whole_device: waiters.put(threading.current_thread())
+    watchdog = Thread("watchdog", lent.clear)
+    watchdog.start()
+    waiter = waiters.get(timeout=60)
+    assert waiter is not watchdog
+    waiter.join(60)
+    assert backend.windows.nbytes == 0
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_an_interrupted_close_can_be_finished(me):
+    buffer = me.buffer()
+    threads, windows = threads_of(buffer), buffer._exchange.backend.windows
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threads[0], "join", Mock(side_effect=KeyboardInterrupt))
+        buffer.close()
+    buffer.close()
+    for thread in threads:
+        thread.join(60)
+    assert windows.nbytes == 0 and not any(thread.is_alive() for thread in threads)
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_exit_is_not_held_up_by_a_release_that_waits_for_the_device(me):
+    """The device may be waiting for another buffer's barrier, which the exit has yet to stop."""
+    buffer = me.buffer()
+    lent, exchange = buffer.input_tensor(1), buffer._exchange
+    draining, exited, waits = threading.Event(), threading.Event(), []
+
+    def drain(whole_device=False):
+        if whole_device:
+            draining.set()
+            waits.append(exited.wait(20))
+
+    exchange.backend.drain = drain
+    del lent
+    closing = threading.Thread(target=buffer.close)
+    closing.start()
+    assert draining.wait(60)
+    exchange._lifetime._exiting()
+    exited.set()
+    closing.join()
+    assert waits == [True]
+
+
 @pytest.mark.ranks(backends=ONE_MOVER)
 @pytest.mark.parametrize("buffer_is", ["kept", "dropped"])
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -95,9 +177,9 @@ def test_exit_without_close_waits_for_no_peer(backend, buffer_is, nodes):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("thread", ["release", "watchdog"])
+@pytest.mark.parametrize("thread", ["release", "watchdog", "watchdog interrupted"])
 def test_exit_waits_for_a_thread_of_ours_that_is_inside_torch(thread):
-    result = run_ranks(2, "tests/programs/exit_beside_a_thread.py", thread)
+    result = run_ranks(2, "tests/programs/exit_beside_a_thread.py", *thread.split())
     assert result.stdout.count("the thread has finished") == 2
     assert "Traceback" not in result.stderr
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
+from hybrid_ep._network import connect
 from hybrid_ep._network.engines import GlooEngine, NcclEngine
 from hybrid_ep._network.roll_call import Answer, judge
 
@@ -240,6 +242,38 @@ def test_a_network_that_cannot_connect_is_named_on_every_rank(me):
         me.patch(GlooEngine, "connect", refuse)
     with pytest.raises(HybridEPError, match=r"rank 1 could not connect .*no route to host"):
         me.buffer()
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_an_abort_that_hangs_does_not_hide_why_connecting_failed(me):
+    def run_out(*_):
+        raise RuntimeError("out of memory")
+
+    raised, aborted = threading.Event(), threading.Event()
+    me.cleanup.callback(raised.set)
+    me.patch(GlooEngine, "connect", run_out)
+    me.patch(GlooEngine, "abort", lambda _: (raised.wait(20), aborted.set()))
+    me.patch(connect, "_ABORT_SECONDS", 0.1)
+    with pytest.raises(HybridEPError, match=r"could not connect .*out of memory"):
+        me.buffer()
+    assert not aborted.is_set()
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_ctrl_c_while_connecting_aborts_the_attempt(me):
+    def wait_for_the_network(*_):
+        time.sleep(0.3)  # until the caller is waiting
+        os.kill(os.getpid(), signal.SIGUSR1)
+        aborted.wait(20)
+
+    aborted = threading.Event()
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    me.cleanup.callback(signal.signal, signal.SIGUSR1, before)
+    me.patch(GlooEngine, "connect", wait_for_the_network)
+    me.patch(GlooEngine, "abort", lambda _: aborted.set())
+    with pytest.raises(KeyboardInterrupt):
+        me.buffer()
+    assert aborted.is_set()
 
 
 @pytest.mark.ranks("2x1", backends=["cuda-bulk"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
@@ -14,7 +15,8 @@ from .._threads import Thread
 from .engines import Engine, GlooEngine, NcclEngine
 
 _BROKEN = "could not connect"
-_ABORT_SECONDS = 1.0
+_ABORT_SECONDS = 30.0
+_ENDING_SECONDS = 1.0
 
 
 def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: Tensor) -> Engine:
@@ -25,39 +27,57 @@ def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: 
     engine: Engine = rendezvous.build(
         lambda: engine_type(dist.PrefixStore(f"rail/{settings.position}", _clone(store)), settings)
     )
-    outcome: list[Exception | None] = []
+    # Words, not the exception: its traceback would keep the communicator alive in a cycle.
+    errors: list[str] = []
 
     def attempt() -> None:
         try:
             engine.connect(source, target)
-            outcome.append(None)
         except Exception as error:
-            outcome.append(error)
+            errors.append(str(error) or type(error).__name__)
 
     thread = Thread("connect", attempt)
-    thread.start()
-    deadline, reason = time.monotonic() + settings.timeout, None
-    thread.join(0.1)
-    while thread.is_alive() and not store.check([_BROKEN]):
-        if time.monotonic() > deadline:
-            reason = f"no connection within {settings.timeout:g} s"
-            break
-        thread.join(0.1)
-    problem = None
-    if cause := reason or (outcome and outcome[0]):
-        store.set(_BROKEN, "")
-        problem = (
-            f"rank {settings.rank} could not connect to the other nodes ({cause}). Check "
-            "NCCL_SOCKET_IFNAME and NCCL_IB_HCA, or on the CPU GLOO_SOCKET_IFNAME."
-        )
     try:
+        thread.start()
+        in_time = _await(thread, store, settings.timeout)
+        problem = None
+        if errors or not in_time:
+            store.set(_BROKEN, "")
+            cause = errors[0] if errors else f"no connection within {settings.timeout:g} s"
+            problem = (
+                f"rank {settings.rank} could not connect to the other nodes ({cause}). Check "
+                "NCCL_SOCKET_IFNAME and NCCL_IB_HCA, or on the CPU GLOO_SOCKET_IFNAME."
+            )
         rendezvous.settle(problem, "Buffer()")
     except BaseException:
-        # A transfer over a broken link would hold the device for good.
-        engine.abort()
-        thread.join(_ABORT_SECONDS)
+        _abort(engine)
+        thread.join(_ENDING_SECONDS)
         raise
     return engine
+
+
+def _await(attempt: Thread, store: dist.Store, timeout: float) -> bool:
+    """Until it has ended or another rank's has failed. False if the time ran out first."""
+    deadline = time.monotonic() + timeout
+    attempt.join(0.1)
+    while attempt.is_alive() and not store.check([_BROKEN]):
+        if time.monotonic() > deadline:
+            return False
+        attempt.join(0.1)
+    return True
+
+
+def _abort(engine: Engine) -> None:
+    """A transfer over a broken link would hold the device for good. The abort may fail or hang in
+    its turn, and the caller must still hear the first cause."""
+
+    def abort() -> None:
+        with contextlib.suppress(RuntimeError):
+            engine.abort()
+
+    thread = Thread("abort", abort)
+    thread.start()
+    thread.join(_ABORT_SECONDS)
 
 
 def _clone(store: Any) -> Any:

@@ -115,8 +115,7 @@ class RollCall:
     def close(self) -> None:
         self._closing = True
         self._wake.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join(_CLOSING_SECONDS)
+        self._thread.join(_CLOSING_SECONDS)
 
     def _run(self) -> None:
         # A job needs no store once it is set up, so losing it is no failure by itself.

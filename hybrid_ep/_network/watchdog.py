@@ -34,8 +34,7 @@ class Watchdog:
     def close(self) -> None:
         """The wait is bounded, since closing must need no peer."""
         self._closing.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join(_CLOSING_SECONDS)
+        self._thread.join(_CLOSING_SECONDS)
 
     def _run(self) -> None:
         healthy = self._watch()

@@ -1,10 +1,15 @@
-"""Exits while the thread that the argument names is inside torch, with the GIL released."""
+"""Exits while a thread of ours is inside torch, with the GIL released.
+
+The arguments name the thread, and say whether the watchdog's `close()` gets Ctrl-C.
+"""
 
 import atexit
+import signal
 import sys
 import threading
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -50,4 +55,10 @@ if sys.argv[1] == "release":
     del buffer
 else:
     buffer._exchange._lifetime.rail._engine.close = lambda: stay_in_torch(3)
-    buffer.close()  # which waits for two seconds
+    if sys.argv[2:] == ["interrupted"]:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            buffer.close()
+    else:
+        buffer.close()  # which waits for two seconds
