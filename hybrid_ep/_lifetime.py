@@ -41,27 +41,26 @@ class Lifetime:
         self._loan = None if storage is None else weakref.ref(storage)
 
     def end(self) -> None:
-        """If its wait is interrupted, nothing has been freed, and it may be called again."""
+        """If a wait is interrupted, nothing has been freed, and it may be called again."""
         if not (backend := self._live_backend()):
             return
-        backend.drain()
+        lent = self._loan() if self._loan else None
+        # A borrower's own kernels pass no event of ours.
+        backend.drain(whole_device=self._loan is not None and lent is None)
         if self.rail:
             self.rail.close()
         if not self._take_backend():
             return
         atexit.unregister(self._exiting)
-        if self._loan and (storage := self._loan()) is not None:
-            _once_collected(storage, lambda: self._release(backend))
+        if lent is None:
+            backend.windows.release()
         else:
-            self._release(backend)
+            _once_collected(lent, lambda: self._returned(backend))
 
-    def _release(self, backend: Backend[Any]) -> None:
-        if os.getpid() != self._pid:
-            return
-        if self._loan:
-            # The borrower's own kernels pass no event of ours.
+    def _returned(self, backend: Backend[Any]) -> None:
+        if os.getpid() == self._pid:
             backend.drain(whole_device=True)
-        backend.windows.release()
+            backend.windows.release()
 
     def _dropped(self) -> None:
         if not (backend := self._live_backend()):

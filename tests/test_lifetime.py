@@ -133,16 +133,26 @@ def test_a_watchdog_that_collects_a_loan_does_not_wait_for_the_device(me):
 
 
 @pytest.mark.ranks("2x1", backends=["cpu"])
-def test_an_interrupted_close_can_be_finished(me):
+@pytest.mark.parametrize("waiting_for", ["the watchdog", "the whole device"])
+def test_an_interrupted_close_can_be_finished(me, waiting_for):
+    def drain(whole_device=False):
+        if whole_device:
+            raise KeyboardInterrupt
+
     buffer = me.buffer()
-    threads, windows = threads_of(buffer), buffer._exchange.backend.windows
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(threads[0], "join", Mock(side_effect=KeyboardInterrupt))
-        buffer.close()
+    threads, backend = threads_of(buffer), buffer._exchange.backend
+    with pytest.MonkeyPatch.context() as patch:
+        if waiting_for == "the watchdog":
+            patch.setattr(threads[0], "join", Mock(side_effect=KeyboardInterrupt))
+        else:
+            buffer.input_tensor(1)
+            patch.setattr(backend, "drain", drain)
+        with pytest.raises(KeyboardInterrupt):
+            buffer.close()
     buffer.close()
     for thread in threads:
         thread.join(60)
-    assert windows.nbytes == 0 and not any(thread.is_alive() for thread in threads)
+    assert backend.windows.nbytes == 0 and not any(thread.is_alive() for thread in threads)
 
 
 @pytest.mark.ranks(1, backends=["cpu"])

@@ -37,7 +37,7 @@ def drop_while_the_device_waits():
     backend = buffer._exchange.backend
     failure = backend.failure
 
-    def drain():
+    def drain(whole_device=False):
         while not failure.abandon:
             time.sleep(0.01)
         time.sleep(0.5)  # so that this thread is the last to hold the back end
