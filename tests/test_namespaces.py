@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
@@ -91,11 +92,11 @@ def test_the_benchmark_runs_over_a_slow_link(slow_links):
 
 
 def test_a_bad_rate_is_named_and_leaves_nothing_behind(slow_links):
-    script = run_python(SLOW_LINK, "--rate=fast", check=False)
-    error = script.stderr
+    say_pid = "import os, sys; print(os.getpid(), flush=True); os.execv(sys.argv[1], sys.argv[1:])"
+    script = run_python("-c", say_pid, sys.executable, SLOW_LINK, "--rate=fast", check=False)
+    pid, error = int(script.stdout), script.stderr
     assert script.returncode == 1 and "rate fast" in error and "Traceback" not in error
-    (pid,) = set(re.findall(r"hybrid-ep-(\d+)-", error))
-    assert not namespaces_of(pid)
+    assert f"hybrid-ep-{pid}-" in error and not namespaces_of(pid)
 
 
 def test_a_failed_job_fails_and_leaves_nothing_behind():
