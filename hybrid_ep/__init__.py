@@ -2,7 +2,7 @@
 
 from . import compat
 from ._buffer import Buffer
-from ._errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
+from ._core.errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, dispatch, dispatch_quantized
 from ._plan import Plan
 from ._stats import Report, Stats

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._limits import MAX_CAPACITY, MAX_CELLS, MAX_PAD_MULTIPLE, MAX_SCALES
-from ._settings import Settings, row_types
-from ._tables import Request
-from ._types import FLOAT_TYPES, PROBS_TYPES
+from ._core.config import Settings, row_types
+from ._core.dtypes import FLOAT_TYPES, PROBS_TYPES
+from ._core.limits import MAX_CAPACITY, MAX_CELLS, MAX_PAD_MULTIPLE, MAX_SCALES
+from ._core.tables import Request
 
 _ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import _arguments as arguments
+from ._core.signature import Operation
 from ._plan import Plan
-from ._signature import Operation
 
 # Non-reentrant checkpointing recomputes when a saved tensor is first needed, and stops after the
 # last one. A rank whose experts got no rows may have saved nothing, and would then skip a dispatch

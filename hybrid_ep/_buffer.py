@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _arguments as arguments
-from ._construction import construct
-from ._input import can_lend
-from ._limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
+from ._core.config import Settings
+from ._core.limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
 from ._plan import Plan, make_plan
-from ._settings import Settings
+from ._protocol.construction import construct
+from ._protocol.upkeep import Upkeep
+from ._protocol.zero_copy import can_lend
 from ._stats import Report, Stats
-from ._upkeep import Upkeep
 
 
 class Buffer:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _operators
-from ._exchange import Exchange
+from ._core.signature import Operation
+from ._core.tables import Counts, Request
 from ._plan import Plan, make_plan
-from ._signature import Operation
-from ._tables import Counts, Request
+from ._protocol.exchange import Exchange
 
 _Result = TypeVar("_Result")
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import _arguments as arguments
 from . import _autograd
+from ._core.signature import Operation
 from ._plan import Plan
-from ._signature import Operation
 
 
 def dispatch(

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch._higher_order_ops import effects
 from torch.library import custom_op
 
-from ._exchange import Exchange, find_exchange
-from ._layout import BLOCK_VALUES
-from ._signature import Operation
-from ._tables import Request, Tables
+from ._core.layout import BLOCK_VALUES
+from ._core.signature import Operation
+from ._core.tables import Request, Tables
+from ._protocol.exchange import Exchange, find_exchange
 
 
 @custom_op("hybrid_ep::plan", mutates_args=())

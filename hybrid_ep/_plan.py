@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._exchange import Exchange
-from ._tables import Counts, Request, Tables
+from ._core.tables import Counts, Request, Tables
+from ._protocol.exchange import Exchange
 
 
 class Plan:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from statistics import median
 
-from ._counters import Counters
-from ._settings import Settings
+from ._core.config import Settings
+from ._core.counters import Counters
 
 # The rank that waits least is the slowest if the others' extra wait is at least this much of their
 # whole wait, and of their transfers.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import hybrid_ep
-from hybrid_ep._settings import is_capturing as is_capturing
+from hybrid_ep._core.config import is_capturing as is_capturing
 
 _NUMBERS = itertools.count()
 

@@ -10,7 +10,7 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from torch import Tensor
 
 import hybrid_ep
-from hybrid_ep._layout import round_up
+from hybrid_ep._core.layout import round_up
 
 from . import _buffers
 from ._buffers import SharedBuffer

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hybrid_ep._limits import MAX_EXPERTS
+from hybrid_ep._core.limits import MAX_EXPERTS
 
 from ._planner import NEEDS_CAPACITY, has_capacity
 

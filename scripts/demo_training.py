@@ -19,7 +19,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from hybrid_ep._bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_card
 from megatron_integration import HybridEPTokenDispatcher, install
 
 BATCH = 4

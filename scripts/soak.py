@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 import hybrid_ep
-from hybrid_ep._bench.cluster import Cluster
-from hybrid_ep._doctor.stress import Stress
+from hybrid_ep._tools.bench.cluster import Cluster
+from hybrid_ep._tools.doctor.stress import Stress
 
 ROUNDS = 10
 WARM_UP = 3  # rounds, in which torch loads and caches what it needs

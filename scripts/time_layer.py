@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import megatron_integration
-from hybrid_ep._bench.cluster import Cluster
+from hybrid_ep._tools.bench.cluster import Cluster
 
 TOP_K = 8
 

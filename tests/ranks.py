@@ -20,10 +20,10 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep import _layout
-from hybrid_ep._layout import count_rounds
-from hybrid_ep._network import rail
-from hybrid_ep._network.connect import connect
+from hybrid_ep._core import layout
+from hybrid_ep._core.layout import count_rounds
+from hybrid_ep._transport import rail
+from hybrid_ep._transport.connect import connect
 
 from .hangs import end_with_stacks
 
@@ -71,7 +71,7 @@ class Rank:
 
     def use_rounds(self, rounds):
         """At least so many between nodes. Left alone, a test's few tokens would need only one."""
-        self.patch(_layout, "count_rounds", lambda *sizes: max(rounds, count_rounds(*sizes)))
+        self.patch(layout, "count_rounds", lambda *sizes: max(rounds, count_rounds(*sizes)))
 
     def movers(self, buffer):
         backend = buffer._exchange.backend

@@ -8,7 +8,7 @@ import torch
 
 import hybrid_ep
 from hybrid_ep import combine, dispatch
-from hybrid_ep._construction import find_backend
+from hybrid_ep._protocol.construction import find_backend
 
 from .cases import Case, check_case
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hybrid_ep
-from hybrid_ep._bench import contenders
-from hybrid_ep._cli import main
+from hybrid_ep._tools.bench import contenders
+from hybrid_ep._tools.cli import main
 
 from .programs import run_python, run_ranks
 
@@ -82,7 +82,7 @@ def test_wrong_fp8_rows_are_never_timed(monkeypatch, capsys):
         rows, scales, probs = hybrid_ep.dispatch_quantized(*arguments)
         return rows, 2 * scales, probs
 
-    monkeypatch.setattr("hybrid_ep._bench.forms.dispatch_quantized", spoiled)
+    monkeypatch.setattr("hybrid_ep._tools.bench.forms.dispatch_quantized", spoiled)
     assert main([*SMALL, "--device=cpu"]) == 1
     assert "FP8 rows are wrong" in capsys.readouterr().err
 
@@ -121,9 +121,9 @@ class ImitatedHybridEP:
 
 @pytest.mark.ranks(2, backends=["cpu"])
 def test_an_installed_deep_ep_is_timed_too(me):
-    from hybrid_ep._bench.cluster import Cluster
-    from hybrid_ep._bench.compare import compare
-    from hybrid_ep._bench.workload import Workload
+    from hybrid_ep._tools.bench.cluster import Cluster
+    from hybrid_ep._tools.bench.compare import compare
+    from hybrid_ep._tools.bench.workload import Workload
 
     patch = me.cleanup.enter_context(pytest.MonkeyPatch.context())
     patch.setitem(sys.modules, "deep_ep", SimpleNamespace(HybridEPBuffer=ImitatedHybridEP))
@@ -159,7 +159,7 @@ def test_wrong_gradients_are_never_timed(monkeypatch, capsys, owner):
 
 
 def test_skewed_routing_gives_one_expert_half_the_tokens():
-    from hybrid_ep._bench.workload import Workload
+    from hybrid_ep._tools.bench.workload import Workload
 
     workload = Workload(4000, 1, 64, 2, torch.bfloat16, 1, skewed=True)
     routing = workload.inputs(0, torch.device("cpu")).routing

@@ -10,7 +10,7 @@ import torch
 
 import hybrid_ep
 import hybrid_ep.compat
-from hybrid_ep._exchange import Exchange
+from hybrid_ep._protocol.exchange import Exchange
 from hybrid_ep.compat import _pool
 
 from .programs import run_python

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._bench.cluster import Cluster
-from hybrid_ep._bench.contenders import AllToAll
-from hybrid_ep._bench.workload import Workload
+from hybrid_ep._core.config import Settings
+from hybrid_ep._core.layout import lay_out
+from hybrid_ep._core.limits import WINDOW_STRIDE
 from hybrid_ep._cpu import rows as move
-from hybrid_ep._layout import lay_out
-from hybrid_ep._limits import WINDOW_STRIDE
-from hybrid_ep._settings import Settings
+from hybrid_ep._tools.bench.cluster import Cluster
+from hybrid_ep._tools.bench.contenders import AllToAll
+from hybrid_ep._tools.bench.workload import Workload
 from scripts import cost_model
 from scripts.cost_model import Job, Machine
 
@@ -39,7 +39,7 @@ def inputs_of(me, job):
 
 def buffer_of(me, job):
     me.use_rounds(1)
-    me.patch("hybrid_ep._layout.CPU_ROUND_BYTES", 2**62)  # the rounds of a GPU
+    me.patch("hybrid_ep._core.layout.CPU_ROUND_BYTES", 2**62)  # the rounds of a GPU
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[job.dtype]
     sizes = {"hidden_size": job.hidden, "num_experts": job.experts, "top_k": job.top_k}
     return me.buffer(**sizes, max_tokens=job.tokens, dtype=dtype)

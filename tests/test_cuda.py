@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep import _counters, _failure, _layout, _limits
+from hybrid_ep._core import counters, layout, limits, status
 
 from . import traces
 from .cases import MIXED, Case, Group, check_case
@@ -22,14 +22,14 @@ def test_python_mirrors_the_extension():
     extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
     from hybrid_ep._cuda.planner import _NEWS_WORDS
 
-    assert extension.MAX_NODE_SIZE == _limits.MAX_NODE_SIZE
-    assert extension.MAX_NODES == _limits.MAX_NODES
-    assert extension.NOTE_BYTES == _layout.NOTE_BYTES
-    assert extension.BLOCK_VALUES == _layout.BLOCK_VALUES
-    assert extension.WINDOW_STRIDE == _limits.WINDOW_STRIDE
-    assert extension.CONTROL_BYTES <= _counters.COUNTERS_OFFSET
-    assert ctypes.sizeof(_counters.Counters) == extension.COUNTERS_BYTES
-    assert ctypes.sizeof(_failure.Failure) == extension.FAILURE_BYTES
+    assert extension.MAX_NODE_SIZE == limits.MAX_NODE_SIZE
+    assert extension.MAX_NODES == limits.MAX_NODES
+    assert extension.NOTE_BYTES == layout.NOTE_BYTES
+    assert extension.BLOCK_VALUES == layout.BLOCK_VALUES
+    assert extension.WINDOW_STRIDE == limits.WINDOW_STRIDE
+    assert extension.CONTROL_BYTES <= counters.COUNTERS_OFFSET
+    assert ctypes.sizeof(counters.Counters) == extension.COUNTERS_BYTES
+    assert ctypes.sizeof(status.Failure) == extension.FAILURE_BYTES
     assert extension.NEWS_WORDS == _NEWS_WORDS
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hybrid_ep._cli import main
 from hybrid_ep._cpu import rows as move
-from hybrid_ep._doctor.stress import Stress, WrongResult
+from hybrid_ep._tools.cli import main
+from hybrid_ep._tools.doctor.stress import Stress, WrongResult
 from scripts.soak import Held
 
 from .programs import run_ranks

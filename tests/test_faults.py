@@ -122,7 +122,7 @@ class Ledger:
 @pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
 def test_running_out_of_memory_names_the_size_on_every_rank_and_leaks_nothing(me):
     me.buffer().close()  # the driver opens descriptors on first use
-    backend_type = hybrid_ep._construction.find_backend(me.device)
+    backend_type = hybrid_ep._protocol.construction.find_backend(me.device)
     ledger = Ledger(backend_type.open_memory(me.device))
     me.patch(backend_type, "open_memory", staticmethod(lambda _: ledger))
 

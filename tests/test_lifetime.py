@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hybrid_ep
-from hybrid_ep._threads import Thread
+from hybrid_ep._transport.threads import Thread
 
 from .cases import Case, Group, check_case
 from .programs import run_python, run_ranks
@@ -198,7 +198,7 @@ def test_a_stuck_thread_of_ours_does_not_prevent_exit():
     result = run_python(
         "-c",
         "import threading\n"
-        "from hybrid_ep import _threads\n"
+        "from hybrid_ep._transport import threads as _threads\n"
         "_threads._EXIT_SECONDS = 0.1\n"
         "_threads.Thread('stuck', threading.Event().wait).start()",
     )

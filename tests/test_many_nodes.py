@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hybrid_ep._cargo import Cargo
-from hybrid_ep._construction import find_backend
-from hybrid_ep._layout import BANKS_OFFSET, bank_pitch, lay_out
-from hybrid_ep._rounds import list_rounds
-from hybrid_ep._settings import Settings
-from hybrid_ep._tables import Request
-from hybrid_ep._window import Windows
+from hybrid_ep._core.config import Settings
+from hybrid_ep._core.layout import BANKS_OFFSET, bank_pitch, lay_out
+from hybrid_ep._core.payload import Cargo
+from hybrid_ep._core.rounds import list_rounds
+from hybrid_ep._core.tables import Request
+from hybrid_ep._protocol.construction import find_backend
+from hybrid_ep._transport.windows import Windows
 
 from .cases import Case, Group, assert_same
 

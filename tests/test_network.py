@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
-from hybrid_ep._network import connect
-from hybrid_ep._network.engines import GlooEngine, NcclEngine
-from hybrid_ep._network.roll_call import Answer, judge
+from hybrid_ep._transport import connect
+from hybrid_ep._transport.diagnosis import Answer, judge
+from hybrid_ep._transport.engines import GlooEngine, NcclEngine
 
 from .cases import Case, Group, check_case
 from .programs import run_ranks

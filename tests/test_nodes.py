@@ -6,9 +6,9 @@ import warnings
 import pytest
 import torch.distributed as dist
 
-from hybrid_ep import _descriptors
 from hybrid_ep._cpu.memory import SharedMemory
-from hybrid_ep._nodes import largest_node
+from hybrid_ep._transport import file_descriptors
+from hybrid_ep._transport.topology import largest_node
 
 from .cases import Case, check_case
 
@@ -19,14 +19,14 @@ def place_on_hosts(me, hosts):
     """No descriptor passes between two hosts. `hosts` has a letter for each rank."""
     pids = [None] * me.size
     dist.all_gather_object(pids, os.getpid(), me.group)
-    give = _descriptors.give
+    give = file_descriptors.give
 
     def give_on_this_host(descriptor, rank, address, timeout):
         if hosts[pids.index(address["pid"])] != hosts[me.rank]:
             raise ConnectionRefusedError("nobody listens")
         give(descriptor, rank, address, timeout)
 
-    me.patch(_descriptors, "give", give_on_this_host)
+    me.patch(file_descriptors, "give", give_on_this_host)
 
 
 def imitate_a_fabric(me, domains, outside):
@@ -133,7 +133,7 @@ def test_ranks_per_node(me, ranks_per_node, hosts, nodes, remark):
 
 @pytest.mark.ranks(4, backends=["cpu"])
 def test_too_many_nodes(me):
-    me.patch("hybrid_ep._nodes.MAX_NODES", 3)
+    me.patch("hybrid_ep._transport.topology.MAX_NODES", 3)
     with pytest.raises(ValueError, match="4 nodes of 1, past the limit of 3 nodes"):
         me.buffer(ranks_per_node=1)
 

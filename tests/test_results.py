@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hybrid_ep
-from hybrid_ep._bench.simulated import SimulatedGroup
-from hybrid_ep._settings import Settings
+from hybrid_ep._core.config import Settings
+from hybrid_ep._tools.bench.simulated import SimulatedGroup
 
 from .cases import FORMS, Case, Group, assert_same, check_case
 from .conftest import NODES

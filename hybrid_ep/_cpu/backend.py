@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._backend import Allocate
-from .._failure import Failure, Misrouting
-from .._settings import Settings
-from .._window import Windows
+from .._core.config import Settings
+from .._core.status import Failure, Misrouting
+from .._protocol.backend import Allocate
+from .._transport.windows import Windows
 from .barrier import CpuBarrier
 from .memory import SharedMemory, view
 from .movers import CpuMovers

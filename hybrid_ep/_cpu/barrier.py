@@ -8,13 +8,13 @@ import time
 
 from torch import Tensor
 
-from .._cargo import Cargo
-from .._failure import ABANDONED, MISMATCH, RAIL_MISMATCH, TIMEOUT, Failure, RankSet
-from .._limits import MAX_NODE_SIZE
-from .._settings import Settings
-from .._window import Windows
-from .cargo import poison_cargo_if_failed
-from .meter import Metered
+from .._core.config import Settings
+from .._core.limits import MAX_NODE_SIZE
+from .._core.payload import Cargo
+from .._core.status import ABANDONED, MISMATCH, RAIL_MISMATCH, TIMEOUT, Failure, RankSet
+from .._transport.windows import Windows
+from .counters import Metered
+from .payload import poison_cargo_if_failed
 from .tables import CpuTables
 
 _TIMED_OUT, _LEFT = 1, 2  # `GaveUp`

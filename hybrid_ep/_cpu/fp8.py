@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._layout import BLOCK_VALUES, ceil_div
+from .._core.layout import BLOCK_VALUES, ceil_div
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._cargo import Cargo
-from .._failure import Failure
-from .._layout import window_pitch
-from .._settings import Settings
-from .._window import Windows
+from .._core.config import Settings
+from .._core.layout import window_pitch
+from .._core.payload import Cargo
+from .._core.status import Failure
+from .._transport.windows import Windows
 from . import rows as move
-from .cargo import load, loaded, poison_cargo_if_failed, unload, zero_idle_rows
+from .counters import Metered, mover
 from .memory import view
-from .meter import Metered, mover
+from .payload import load, loaded, poison_cargo_if_failed, unload, zero_idle_rows
 from .rows import INTEGERS, bits, poison_if_failed
 from .tables import CpuTables
 

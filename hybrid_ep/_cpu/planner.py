@@ -12,15 +12,15 @@ import weakref
 import torch
 from torch import Tensor
 
-from .._errors import HybridEPError
-from .._failure import Failure, Misrouting
-from .._layout import Layout
-from .._settings import Settings
-from .._tables import Counts, Demand, Request
-from .._window import Windows
+from .._core.config import Settings
+from .._core.errors import HybridEPError
+from .._core.layout import Layout
+from .._core.status import Failure, Misrouting
+from .._core.tables import Counts, Demand, Request
+from .._transport.windows import Windows
 from .barrier import CpuBarrier
+from .counters import Metered
 from .memory import view
-from .meter import Metered
 from .routes import merge, read_routes, visits
 from .tables import Arrivals, CpuTables
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._cargo import Cargo
-from .._failure import Failure
-from .._layout import BANKS_OFFSET, tail_offset
-from .._rounds import Round
-from .._settings import Settings
-from .._window import Windows
+from .._core.config import Settings
+from .._core.layout import BANKS_OFFSET, tail_offset
+from .._core.payload import Cargo
+from .._core.rounds import Round
+from .._core.status import Failure
+from .._transport.windows import Windows
 from . import rows as move
-from .cargo import load, poison_cargo_if_failed, unload, zero_idle_rows
+from .counters import Metered, mover
 from .memory import view
-from .meter import Metered, mover
+from .payload import load, poison_cargo_if_failed, unload, zero_idle_rows
 from .rail_planner import bank_order
 from .rows import INTEGERS, bits, poison_if_failed
 from .tables import Arrivals, CpuTables

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._failure import Failure
-from .._layout import round_up
-from .._settings import Settings
-from .._tables import Demand
+from .._core.config import Settings
+from .._core.layout import round_up
+from .._core.status import Failure
+from .._core.tables import Demand
 from .planner import CpuPlanner
 from .routes import merge, read_routes, visits
 from .tables import CpuTables, Departures

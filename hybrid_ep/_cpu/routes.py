@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._settings import Settings
-from .._tables import Demand
+from .._core.config import Settings
+from .._core.tables import Demand
 
 
 class Routes(NamedTuple):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._failure import Failure
-from .._types import poison_byte
+from .._core.dtypes import poison_byte
+from .._core.status import Failure
 from .tables import Arrivals
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

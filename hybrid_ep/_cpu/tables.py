@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tables import Demand, Tables
+from .._core.tables import Demand, Tables
 
 _NOTHING = Demand(0, 0, -1, 0)
 

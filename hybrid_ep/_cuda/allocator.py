@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._backend import Allocate
-from .._settings import Settings
+from .._core.config import Settings
+from .._protocol.backend import Allocate
 
 
 class Allocators:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._errors import HybridEPError
-from .._failure import Failure, Misrouting
-from .._settings import Settings
-from .._window import Windows
+from .._core.config import Settings
+from .._core.errors import HybridEPError
+from .._core.status import Failure, Misrouting
+from .._transport.windows import Windows
 from . import interrupts
 from .allocator import Allocators
 from .barrier import CudaBarrier

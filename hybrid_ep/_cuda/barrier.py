@@ -7,11 +7,11 @@ import ctypes
 from torch import Tensor
 
 from .. import _C
-from .._cargo import Cargo
-from .._counters import COUNTERS_OFFSET
-from .._failure import Failure
-from .._settings import Settings
-from .._window import Windows
+from .._core.config import Settings
+from .._core.counters import COUNTERS_OFFSET
+from .._core.payload import Cargo
+from .._core.status import Failure
+from .._transport.windows import Windows
 from .structs import NO_SPAN, span_of
 from .tables import CudaTables
 

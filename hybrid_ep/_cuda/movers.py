@@ -5,11 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from .. import _C
-from .._cargo import Cargo
-from .._layout import window_pitch
-from .._settings import Settings
-from .._types import TYPE_CODES
-from .._window import Windows
+from .._core.config import Settings
+from .._core.dtypes import TYPE_CODES
+from .._core.layout import window_pitch
+from .._core.payload import Cargo
+from .._transport.windows import Windows
 from .scatter import Scatter
 from .structs import (
     NONE,

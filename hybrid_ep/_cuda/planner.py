@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._counters import COUNTERS_OFFSET
-from .._failure import Failure, Misrouting
-from .._layout import Layout
-from .._settings import Settings
-from .._tables import Counts, Demand, Request
-from .._window import Windows
+from .._core.config import Settings
+from .._core.counters import COUNTERS_OFFSET
+from .._core.layout import Layout
+from .._core.status import Failure, Misrouting
+from .._core.tables import Counts, Demand, Request
+from .._transport.windows import Windows
 from .tables import CudaTables, Space, known_width, route_width, source_length, static_space
 
 _INT_MAX = 2**31 - 1

@@ -9,12 +9,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from .. import _C
-from .._cargo import Cargo
-from .._layout import BANKS_OFFSET, tail_offset
-from .._rounds import Round
-from .._settings import Settings
-from .._types import TYPE_CODES
-from .._window import Windows
+from .._core.config import Settings
+from .._core.dtypes import TYPE_CODES
+from .._core.layout import BANKS_OFFSET, tail_offset
+from .._core.payload import Cargo
+from .._core.rounds import Round
+from .._transport.windows import Windows
 from .scatter import Scatter
 from .structs import (
     NO_PADDING,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._settings import Settings
+from .._core.config import Settings
 from .planner import CudaPlanner, describe_routing
 from .tables import CudaTables
 

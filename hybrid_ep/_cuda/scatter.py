@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from .. import _C
-from .._cargo import Cargo
-from .._layout import scales_offset
-from .._types import TYPE_CODES
+from .._core.dtypes import TYPE_CODES
+from .._core.layout import scales_offset
+from .._core.payload import Cargo
 from .structs import (
     NO_PADDING,
     NO_SPAN,

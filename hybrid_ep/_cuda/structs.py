@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from .. import _C
-from .._counters import COUNTERS_OFFSET
-from .._settings import Settings
-from .._types import TYPE_CODES, poison_byte
-from .._window import Windows
+from .._core.config import Settings
+from .._core.counters import COUNTERS_OFFSET
+from .._core.dtypes import TYPE_CODES, poison_byte
+from .._transport.windows import Windows
 from .tables import CudaTables
 
 STAGE_PROBS, PULL_PROBS, PUSH_PROBS, RETURN_PROBS = range(1, 5)  # `ProbStep`

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._layout import Layout, round_up
-from .._settings import Settings
-from .._tables import Request, Tables
+from .._core.config import Settings
+from .._core.layout import Layout, round_up
+from .._core.tables import Request, Tables
 
 Padding = tuple[int, int, int, int]
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .._core.layout import round_up
+from .._core.limits import MAX_TOP_K
 from .._functions import combine, dispatch, dispatch_quantized
-from .._layout import round_up
-from .._limits import MAX_TOP_K
 from . import _checks as checks
 from ._pool import Member, Room
 

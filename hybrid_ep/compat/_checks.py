@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._types import FLOAT_TYPES
+from .._core.dtypes import FLOAT_TYPES
 
 IDS = (torch.int16, torch.int32, torch.int64)
 FLOATS = FLOAT_TYPES

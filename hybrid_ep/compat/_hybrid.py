@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer, row_count
-from .._errors import HybridEPError
+from .._core.config import is_capturing
+from .._core.errors import HybridEPError
+from .._core.limits import MAX_TOP_K
 from .._functions import dispatch, dispatch_quantized
-from .._limits import MAX_TOP_K
 from .._plan import Plan
-from .._settings import is_capturing
 from . import _checks as checks
 from . import _ids
 from ._handle import Handle, make_handle, state_of

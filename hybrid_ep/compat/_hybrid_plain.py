@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer
-from .._errors import HybridEPError
-from .._settings import is_capturing
+from .._core.config import is_capturing
+from .._core.errors import HybridEPError
 from . import _checks as checks
 from . import _ids
 from ._by_rank import ByRank, room_by_rank

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._errors import RoutingError, name_ranks
+from .._core.errors import RoutingError, name_ranks
 
 
 def as_index(ids: Tensor, experts: int) -> Tensor:

@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from .._errors import HybridEPError
+from .._core.errors import HybridEPError
 from ._buffer import Buffer
 from ._config import Config, HybridEpConfigInstance
 from ._hybrid import HybridEPBuffer

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._arguments import integer
-from .._errors import HybridEPError
-from .._layout import ceil_div, round_up
-from .._settings import is_capturing
+from .._core.config import is_capturing
+from .._core.errors import HybridEPError
+from .._core.layout import ceil_div, round_up
 from . import _checks as checks
 from . import _ids
 from ._buffer_base import BufferBase

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._arguments import check_matrix, check_weights
+from .._core.signature import Operation
 from .._functions import combine
 from .._plan import Plan
-from .._signature import Operation
 from . import _ids
 
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._buffer import Buffer
-from .._errors import HybridEPError
+from .._core.config import is_capturing
+from .._core.errors import HybridEPError
 from .._functions import dispatch_quantized
 from .._plan import Plan
-from .._settings import is_capturing
 
 _NODE_SIZE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._layout import BLOCK_VALUES
+from .._core.layout import BLOCK_VALUES
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _SMALLEST_MAGNITUDE = 1e-4  # DeepEP's floor for a block

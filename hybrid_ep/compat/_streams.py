@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._settings import is_capturing
+from .._core.config import is_capturing
 
 Results = TypeVar("Results")
 

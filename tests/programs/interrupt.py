@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_card
 
 device, nodes = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with none

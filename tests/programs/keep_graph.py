@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_card
 
 device, _ = take_card()
 dist.init_process_group("gloo")

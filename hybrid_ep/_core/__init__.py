@@ -1,0 +1,1 @@
+"""Records and arithmetic that every layer shares. Nothing here does I/O."""

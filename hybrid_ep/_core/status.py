@@ -1,0 +1,119 @@
+"""The records that the device leaves for the host, and the errors that they stand for."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+
+from .config import Settings
+from .errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError, name_ranks
+from .limits import MAX_NODE_SIZE
+from .signature import describe
+
+HEALTHY, TIMEOUT, MISMATCH, RAIL_MISMATCH, ABANDONED = range(5)
+
+
+class RankSet(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_uint32 * (MAX_NODE_SIZE // 32)),)
+
+    @classmethod
+    def of(cls, ranks: Iterable[int]) -> RankSet:
+        result = cls()
+        for rank in ranks:
+            result.words[rank // 32] |= 1 << rank % 32
+        return result
+
+    def ranks(self) -> list[int]:
+        return [rank for rank in range(MAX_NODE_SIZE) if self.words[rank // 32] >> rank % 32 & 1]
+
+
+class Failure(ctypes.Structure):
+    """Mirrors `Failure` in csrc/kernels/barrier.h, which describes the fields."""
+
+    _fields_ = (
+        ("kind", ctypes.c_int64),
+        ("peer", ctypes.c_int64),
+        ("signature", ctypes.c_uint64),
+        ("plan", ctypes.c_uint64),
+        ("peer_signature", ctypes.c_uint64),
+        ("peer_plan", ctypes.c_uint64),
+        ("missing", RankSet),
+        ("abandon", ctypes.c_uint64),
+        ("operations", ctypes.c_uint64),
+        ("pulse", ctypes.c_uint64),
+        ("interrupts", ctypes.c_uint64),
+        ("interrupts_seen", ctypes.c_uint64),
+    )
+
+    def count_interrupts(self) -> int:
+        return ctypes.c_uint64.from_address(self.interrupts).value if self.interrupts else 0
+
+    def error(self, settings: Settings) -> HybridEPError:
+        """For a group of one node. Among several, a node's view is too narrow to lay blame."""
+        rank, timeout, operation = settings.rank, settings.timeout, describe(self.signature)
+        if self.kind == TIMEOUT:
+            missing = self.missing.ranks()
+            if missing == [self.peer]:
+                return PeerTimeout(
+                    f"{operation}: rank {rank} needs rank {self.peer}, which has exited or was "
+                    "interrupted. Its own error says why.",
+                    missing,
+                )
+            waited = (
+                f"rank {rank} waited {timeout:g} s"
+                if self.peer == rank
+                else f"rank {rank} stopped because rank {self.peer} had given up waiting"
+            )
+            return PeerTimeout(
+                f"{operation}: {waited} for {name_ranks(missing)}. Look there for a crash or a "
+                "skipped call, or raise `timeout` if it is only slow.",
+                missing,
+            )
+        return self.mismatch(settings) or HybridEPError(
+            f"{operation}: rank {rank} left the group in the middle of it."
+        )
+
+    def mismatch(self, settings: Settings) -> RankMismatch | None:
+        if self.kind == MISMATCH:
+            peer = settings.node * settings.node_size + self.peer
+        elif self.kind == RAIL_MISMATCH:
+            peer = self.peer * settings.node_size + settings.position
+        else:
+            return None
+        rank, operation = settings.rank, describe(self.signature)
+        if self.signature != self.peer_signature:
+            return RankMismatch(
+                f"rank {rank} called {operation}, but rank {peer} called "
+                f"{describe(self.peer_signature)}. Every rank must make the same calls in the "
+                "same order, and agree on which inputs need gradients."
+            )
+        return RankMismatch(
+            f"{operation}: rank {rank} used the plan made in the buffer's step {self.plan}, but "
+            f"rank {peer} the one made in step {self.peer_plan}. Every rank must use its plans in "
+            "the same order."
+        )
+
+
+class Misrouting(ctypes.Structure):
+    """Mirrors `Misrouting` in csrc/kernels/plan.h: what static plans have dropped of a routing."""
+
+    _fields_ = (("bad_id", ctypes.c_int64), ("width", ctypes.c_int64))
+
+    def raise_once(self, settings: Settings) -> None:
+        bad_id, width = self.bad_id, self.width
+        ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
+        if bad_id:
+            error = bad_id_error(settings.rank, bad_id, settings)
+            raise RoutingError(f"{error} A static plan has dropped that route.")
+        if width:
+            raise RoutingError(
+                f"rank {settings.rank} routed a token to {width} experts, and a static plan kept "
+                f"only the first {settings.top_k}. Build the buffer with a larger top_k."
+            )
+
+
+def bad_id_error(rank: int, bad_id: int, settings: Settings) -> RoutingError:
+    return RoutingError(
+        f"rank {rank} routed a token to expert {bad_id}, but ids must be from 0 to "
+        f"{settings.num_experts - 1}, or -1 for no expert."
+    )

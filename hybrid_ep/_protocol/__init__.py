@@ -1,0 +1,1 @@
+"""What happens in which order, on either back end."""

@@ -1,0 +1,1 @@
+"""The command line, with its benchmark and its doctor."""

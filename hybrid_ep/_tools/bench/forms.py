@@ -1,0 +1,104 @@
+"""Our other forms of the same work, which have no peer here: FP8, and a static plan in a graph."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._buffer import Buffer
+from ..._core.errors import HybridEPError
+from ..._core.layout import BLOCK_VALUES, round_up
+from ..._functions import combine, dispatch, dispatch_quantized
+from ..._plan import Plan
+from .cluster import Cluster
+from .workload import Inputs, Workload
+
+_DECODING_TOKENS = 256
+
+
+def time_forms(
+    buffer: Buffer, workload: Workload, inputs: Inputs, cluster: Cluster
+) -> dict[str, float]:
+    """Each is checked against the plain form, which has been checked itself."""
+    x, routing, probs = inputs
+
+    def new_plan(**options: Any) -> Plan:
+        return buffer.plan(routing, pad_multiple=workload.pad_multiple, **options)
+
+    plan = new_plan()
+    rows, _ = dispatch(x, plan)
+    values, scales, _ = dispatch_quantized(x, plan)
+    scales = scales.repeat_interleave(BLOCK_VALUES, 1)[:, : workload.hidden]
+    right = _near(values.float() * scales, rows) and _near(dispatch(x, plan, fp8=True)[0], rows)
+    _require(right, "FP8 rows", cluster)
+    del values, scales
+    times = {
+        "dispatch_quantized": cluster.time(lambda: dispatch_quantized(x, new_plan(), probs)),
+        "dispatch_quantized, plan reused": cluster.time(lambda: dispatch_quantized(x, plan, probs)),
+        "dispatch with fp8=True, plan reused": cluster.time(
+            lambda: dispatch(x, plan, probs, fp8=True)
+        ),
+    }
+    if cluster.device.type != "cuda":
+        return times
+
+    times |= _time_statistics(buffer, lambda: dispatch(x, plan, probs), cluster)
+    times |= _time_host(x, probs, rows, plan, cluster)
+
+    # Neither drops a row.
+    options = {"capacity": plan.num_rows}
+    if workload.tokens <= _DECODING_TOKENS:
+        options = {
+            "expert_capacity": round_up(cluster.ranks * workload.tokens, workload.pad_multiple)
+        }
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as NCCL's watchdog, go on using the device.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        static = new_plan(**options)
+        y = combine(dispatch(x, static, probs)[0], static)
+    graph.replay()
+    _require(torch.equal(y, combine(rows, plan)), "graph's tokens", cluster)
+    times["static plan, dispatch and combine in one graph"] = cluster.time(graph.replay)
+    return times
+
+
+def _time_statistics(
+    buffer: Buffer, call: Callable[[], object], cluster: Cluster
+) -> dict[str, float]:
+    """In turns, as the difference is smaller than the card's drift."""
+    backend: Any = buffer._exchange.backend
+    counters, times = backend.guards.counters, []
+    for address in (0, counters) * 3:
+        backend.guards.counters = address
+        times.append(cluster.time(call))
+    return {
+        "dispatch, plan reused, with the movers' statistics": statistics.median(times[1::2]),
+        "the same without": statistics.median(times[::2]),
+    }
+
+
+@torch.enable_grad()
+def _time_host(
+    x: Tensor, probs: Tensor, rows: Tensor, plan: Plan, cluster: Cluster
+) -> dict[str, float]:
+    x, probs, rows = (tensor.detach().requires_grad_() for tensor in (x, probs, rows))
+    return {
+        "the host's time in a dispatch with autograd": cluster.time_host(
+            lambda: dispatch(x, plan, probs)
+        ),
+        "and in a combine": cluster.time_host(lambda: combine(rows, plan)),
+    }
+
+
+def _near(found: Tensor, rows: Tensor) -> bool:
+    """Within a step of e4m3, for values of about 1."""
+    return torch.allclose(found.float(), rows.float(), rtol=2**-3, atol=1e-4)
+
+
+def _require(right: bool, what: str, cluster: Cluster) -> None:
+    if cluster.largest(not right):
+        raise HybridEPError(f"hybrid-ep: its {what} are wrong{' on another rank' * right}.")

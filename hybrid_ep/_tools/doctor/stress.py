@@ -1,0 +1,125 @@
+"""The self-test: bursts of random operations, with every rank late at random moments.
+
+A burst's inputs are made before it and its results checked after it. So nothing lies between one
+operation and the next that could hide a missing wait.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._buffer import Buffer
+from ..._core.errors import HybridEPError
+from .batch import MOST_TOP_K, Batch, make_patterns
+from .steps import STEPS, Context
+
+_STEPS_A_BURST = 12
+_LIVE_PLANS = 3
+_MOST_GROWTH = 2  # times the tokens that the buffer was built for
+_LONGEST_DELAY_SECONDS = 0.003
+_CYCLES_A_SECOND = 1.5e9
+
+
+class WrongResult(HybridEPError):
+    """On every rank, whichever saw it."""
+
+
+class Stress:
+    def __init__(self, buffer: Buffer, seed: int) -> None:
+        self.operations = 0
+        self._buffer = buffer
+        self._settings = settings = buffer._exchange.settings
+        self._draw = random.Random(seed)  # the same on every rank
+        self._own = random.Random(f"{seed}/{settings.rank}")
+        self._patterns = make_patterns(settings)
+        self._plans: deque[tuple[Batch, Callable[[], Any]]] = deque(maxlen=_LIVE_PLANS)
+        backend = buffer._exchange.backend
+        movers = backend.rail_movers if settings.nodes > 1 else backend.movers
+        for name in ("stage", "pull", "push", "sum_slots"):
+            setattr(movers, name, _late(getattr(movers, name), self._own, settings.device))
+
+    def burst(self, stop: bool = False) -> bool:
+        """Collective. Returns whether any rank wants to stop."""
+        draw, buffer = self._draw, self._buffer
+        if draw.random() < 0.15:
+            buffer.suspend()
+            buffer.resume()
+            self.operations += 2
+        if draw.random() < 0.1:
+            buffer.report()
+            self.operations += 1
+        kinds = draw.choices(STEPS, k=_STEPS_A_BURST)
+        steps = [kind(self._context()) for kind in kinds]
+        results = []
+        for step in steps:
+            _dawdle(self._own, self._settings.device)
+            results.append(step.run())
+        buffer.check()
+
+        problem = None
+        for kind, step, found in zip(kinds, steps, results, strict=True):
+            self.operations += step.operations
+            pairs = zip(found, step.right(), strict=True)
+            if not all(ours is not None and torch.equal(ours, right) for ours, right in pairs):
+                name, rank = kind.__name__.replace("_", " "), self._settings.rank
+                problem = problem or f"rank {rank}, {name}, near operation {self.operations:,}"
+        group = buffer._exchange.rendezvous.gather([problem, stop], "the self-test")
+        if problems := [problem for problem, _ in group if problem]:
+            raise WrongResult(
+                f"wrong results on {len(problems)} of {len(group)} ranks; first: {problems[0]}"
+            )
+        return any(stop for _, stop in group)
+
+    def _context(self) -> Context:
+        draw, settings = self._draw, self._settings
+        if not self._plans or draw.random() < 0.25:
+            static = draw.random() < 0.4
+            most = settings.max_tokens * (1 if static else _MOST_GROWTH)
+            tokens = draw.choice(
+                (draw.randint(1, most), round(math.exp(draw.uniform(0, math.log(most)))))
+            )
+            top_k = draw.randint(1, settings.top_k if static else MOST_TOP_K)
+            batch = Batch(draw, settings, self._patterns, tokens, top_k, static)
+            make = functools.partial(self._buffer.plan, batch.ids, **batch.options)
+            self._plans.append((batch, functools.cache(make)))
+            self.operations += 1
+        hidden = settings.hidden_size
+        width = draw.choice(
+            (hidden, hidden, 8 * draw.randint(1, hidden // 8), draw.randint(1, hidden))
+        )
+        return Context(self._buffer, *draw.choice(self._plans), draw.getrandbits(20), width)
+
+
+def _late(
+    mover: Callable[..., None], own: random.Random, device: torch.device
+) -> Callable[..., None]:
+    """Inside an operation: where a fast peer could overwrite a window, or read it too soon."""
+    # Weakly, or the movers would be a cycle that keeps the back end alive.
+    method = weakref.WeakMethod(mover)
+
+    def late(*arguments: Any) -> None:
+        _dawdle(own, device)
+        if bound := method():
+            bound(*arguments)
+
+    return late
+
+
+def _dawdle(own: random.Random, device: torch.device) -> None:
+    if own.random() < 0.8:
+        return
+    # From a few microseconds, which a missing fence needs, to more than a transfer takes.
+    seconds = _LONGEST_DELAY_SECONDS * 1000 ** -own.random()
+    if device.type == "cuda" and own.random() < 0.7:
+        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+    else:
+        time.sleep(seconds)

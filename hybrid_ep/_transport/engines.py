@@ -1,0 +1,157 @@
+"""What moves bytes along a rail: torch.distributed, on a communicator that nobody else uses.
+
+The communicators are made directly on a store. `new_group` would need the whole job to take part.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core.config import Settings
+
+# Timeouts are the watchdog's. Torch's own would end the process, or could not name the culprit.
+_NEVER = timedelta(days=10)
+
+
+class Engine(Protocol):
+    """All-to-all transfers of bytes among a rail, in node order. Failures are RuntimeError."""
+
+    def connect(self, source: Tensor, target: Tensor) -> None:
+        """Collective. May block for good, so it is called on a thread of its own. It may try a
+        transfer between these two."""
+
+    def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
+        """Follows the steps so far, and runs beside later ones. Empty lists mean equal parts."""
+
+    def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
+        """Later steps follow the transfer, unless `stopped()`."""
+
+    def abort(self) -> None:
+        """From another thread: ends every transfer, finished or not, even that of `connect`."""
+
+    def close(self) -> None:
+        """From another thread: lets what has been sent arrive."""
+
+
+class GlooEngine:
+    def __init__(self, store: dist.Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._group: Any = None
+
+    def connect(self, source: Tensor, target: Tensor) -> None:
+        settings = self._settings
+        self._group = dist.ProcessGroupGloo(self._store, settings.node, settings.nodes, _NEVER)
+
+    def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
+        if (group := self._group) is None:
+            raise RuntimeError("the communicator was aborted")
+        # Copies, since gloo may still be at work on a failed transfer when the window is unmapped.
+        arriving = torch.empty_like(target)
+        return group.alltoall_base(arriving, source.clone(), received, sent), arriving, target
+
+    def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
+        work, arriving, target = transfer
+        pause = 1e-5
+        # Polling, so that Ctrl-C is heard.
+        while not work.is_completed():
+            if stopped():
+                return
+            time.sleep(pause)
+            pause = min(1.5 * pause, 1e-3)
+        work.wait()
+        target.copy_(arriving)
+
+    def abort(self) -> None:
+        if self._group is None:
+            return
+        # Gloo has no abort, but a receive that times out fails every connection.
+        for node in set(range(self._settings.nodes)) - {self._settings.node}:
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                self._group.recv([nothing], node, 0).wait(timedelta(milliseconds=1))
+        self.close()
+
+    def close(self) -> None:
+        self._group = None
+
+
+class NcclEngine:
+    def __init__(self, store: dist.Store, settings: Settings) -> None:
+        self._settings = settings
+        self._captured = self._launched = False
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _NEVER
+        options.is_high_priority_stream = True
+        with _errors_left_to_us():
+            self._group: Any = dist.ProcessGroupNCCL(store, settings.node, settings.nodes, options)
+
+    def connect(self, source: Tensor, target: Tensor) -> None:
+        """NCCL connects at the first transfer, and makes the host wait for its peers to do so."""
+        self._adopt_thread()
+        # Allocate nothing here: torch would keep a block of its cache for this stream.
+        group, stream = self._group, torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            self.start(source, target, [], []).wait()
+        self._launched = True
+        if self._group is None:
+            group.abort()  # which was asked for too soon
+        stream.synchronize()
+
+    def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
+        if (group := self._group) is None:
+            raise RuntimeError("the communicator was aborted")
+        self._captured |= torch.cuda.is_current_stream_capturing()
+        return group.alltoall_base(target, source, received, sent)
+
+    def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
+        transfer.wait()  # the stream waits, not the host
+
+    def abort(self) -> None:
+        self._adopt_thread()
+        group, self._group = self._group, None
+        # Before that, it would wait for NCCL to connect.
+        if self._launched:
+            group.abort()
+
+    def close(self) -> None:
+        self._adopt_thread()
+        group, self._group = self._group, None
+        if self._captured:
+            # NCCL would wait for the graphs to go, usually until the interpreter is stopping, and
+            # a thread that comes back then aborts the process. So it is never destroyed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+        else:
+            (getattr(group, "shutdown", None) or group._shutdown)()  # public since torch 2.7
+
+    def _adopt_thread(self) -> None:
+        """A new thread is on card 0, and would leave a context there."""
+        torch.cuda.set_device(self._settings.device)
+
+
+@contextlib.contextmanager
+def _errors_left_to_us() -> Iterator[None]:
+    """Torch takes these only from the environment, once for each communicator. By default a lost
+    peer stalls the communicator for a minute, and then ends the process."""
+    names = ["ASYNC_ERROR_HANDLING", "BLOCKING_WAIT", "DESYNC_DEBUG", "ENABLE_MONITORING"]
+    names += ["WAIT_TIMEOUT_DUMP_MILSEC"]
+    before = {name: os.environ.get(name) for name in (f"TORCH_NCCL_{name}" for name in names)}
+    os.environ.update(dict.fromkeys(before, "0"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
