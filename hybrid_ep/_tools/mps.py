@@ -1,4 +1,4 @@
-"""A private daemon of NVIDIA's Multi-Process Service (MPS), under which the kernels of several processes share a card at once."""
+"""NVIDIA's Multi-Process Service (MPS), under which several processes use one GPU at once."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ QUIT_SECONDS = 20
 
 @contextmanager
 def daemon() -> Iterator[dict[str, str] | None]:
-    """Run a daemon, and yield the environment variables that make a process its client, or None if MPS is not installed.
+    """Runs a private daemon, and yields its clients' environment variables, or None without MPS.
 
-    No setting of the card changes, and other processes are not affected. End the clients before leaving the block.
+    No setting of the GPU changes. End the clients before leaving the block.
     """
     if shutil.which(CONTROL) is None:
         yield None
