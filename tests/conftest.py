@@ -16,8 +16,8 @@ import os
 import pytest
 import torch
 
-from .nursery import Nursery
-from .ranks import Ranks
+from .harness.nursery import Nursery
+from .harness.ranks import Ranks
 
 BACKENDS = ("cpu", "cuda-bulk", "cuda-plain")
 WORLD_SIZE = 8

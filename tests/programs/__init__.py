@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from ..hangs import end_with_stacks
+from ..harness.hangs import end_with_stacks
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 540

@@ -15,8 +15,8 @@ import hybrid_ep
 from hybrid_ep._tools.bench.cluster import take_card
 
 from ..cases import MIXED, Case, check_case
-from ..ranks import Rank
-from ..test_fp8 import FORMATS, check_given_scales, check_quantised
+from ..harness.ranks import Rank
+from ..operations.test_fp8 import FORMATS, check_given_scales, check_quantised
 
 FORMS = (torch.bool, torch.int64, torch.int16)
 CASES = [

@@ -1,0 +1,166 @@
+"""What the DeepEP layer refuses."""
+
+import pytest
+import torch
+
+import hybrid_ep
+from hybrid_ep.compat import _hybrid
+
+from .test_install import import_deep_ep
+from .test_normal import lay_out
+
+X = torch.ones(4, 128, dtype=torch.bfloat16)
+IDS = torch.tensor([[0, 3]] * 4)
+WEIGHTS = torch.ones(4, 2)
+MAP = torch.ones(4, 4, dtype=torch.bool)
+
+
+def check_refusals(me, method, right, *wrongs):
+    """On one rank only, which would leave the other out of step if anything had been sent."""
+    for changes, error, message in wrongs if me.rank == 0 else ():
+        with pytest.raises(error, match=message):
+            method(**right | changes)
+    return method(**right)
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_hybrid(me):
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 128, 4, 2)
+    either = (
+        ({"routing_map": None}, ValueError, "Give routing_map, topk_idx or handle"),
+        ({"routing_map": MAP[:, :3]}, ValueError, r"routing_map .* \[4, 4\], not \[4, 3\]"),
+        ({"routing_map": MAP.int()}, TypeError, "routing_map must be torch.bool"),
+        ({"hidden": X[:3]}, ValueError, r"routing_map must have the shape \[3, 4\]"),
+        ({"hidden": X.byte()}, TypeError, "needs scaling_factor"),
+        ({"probs": WEIGHTS}, ValueError, "probs must have the shape"),
+        ({"topk_weights": WEIGHTS}, ValueError, "needs topk_idx"),
+        ({"num_of_experts": 8}, ValueError, "num_of_experts is 8, but must be 4"),
+        ({"handle": (None,) * 7}, TypeError, "handle must be one that"),
+    )
+    given = {"hidden": X, "routing_map": MAP}
+    *_, plain = check_refusals(me, buffer.dispatch, given, *either)
+    rows, *_, handle = check_refusals(
+        me,
+        buffer.dispatch_with_permute,
+        given,
+        *either,
+        ({"non_blocking": True}, ValueError, "needs num_permuted_tokens"),
+        ({"num_permuted_tokens": 9, "pad_multiple": 4}, ValueError, "num_permuted_tokens=9"),
+        ({"num_permuted_tokens": 8, "num_of_tokens_per_rank": 3}, ValueError, "at least 4"),
+    )
+    check_refusals(
+        me,
+        buffer.dispatch_with_permute,
+        {"hidden": X, "handle": handle},
+        ({"num_permuted_tokens": 15}, ValueError, "is 15, but must be 16"),
+        ({"hidden": X[:3]}, ValueError, "hidden must have the shape"),
+    )
+    y, _ = check_refusals(
+        me,
+        buffer.combine_with_unpermute,
+        {"hidden": rows, "handle": handle},
+        ({"handle": plain}, TypeError, "dispatch_with_permute"),
+        ({"hidden": rows[:-1]}, ValueError, "hidden must have the shape"),
+        ({"probs": torch.ones(15)}, ValueError, "probs must have the shape"),
+        ({"pad_multiple": 8}, ValueError, "pad_multiple is 8, but must be 1"),
+    )
+    assert torch.equal(y, 4 * X)
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_normal(me):
+    deep_ep = import_deep_ep(me)
+    for name, options in (("enable_shrink", {"enable_shrink": True}), ("comm", {"comm": object()})):
+        with pytest.raises(NotImplementedError, match=name):
+            deep_ep.Buffer(None, **options)
+    buffer = deep_ep.Buffer(me.group)
+    with pytest.raises(NotImplementedError, match="get_local_buffer_tensor"):
+        buffer.get_local_buffer_tensor(torch.uint8)
+    with pytest.raises(ValueError, match="5 experts are not a multiple of the 2 ranks"):
+        buffer.get_dispatch_layout(IDS, 5)
+    rows, *_, handle, event = check_refusals(
+        me,
+        buffer.dispatch,
+        {"x": X, "topk_idx": IDS, "topk_weights": WEIGHTS, **lay_out(buffer, IDS, 4)[0]},
+        ({"is_token_in_rank": None}, TypeError, "is_token_in_rank must be a tensor"),
+        ({"x": X.to(torch.float8_e4m3fn)}, TypeError, "needs scales"),
+        ({"x": (X, WEIGHTS[:3])}, ValueError, "scales"),
+        ({"topk_weights": WEIGHTS.half()}, TypeError, "topk_weights must be torch.float32"),
+        ({"topk_idx": None}, TypeError, "topk_idx must be a tensor"),
+        ({"expert_alignment": 0}, ValueError, "expert_alignment"),
+        ({"num_worst_tokens": -1}, ValueError, "num_worst_tokens"),
+        ({"previous_event": object()}, TypeError, "previous_event"),
+        ({"handle": ()}, ValueError, "With a handle"),
+    )
+    with pytest.raises(RuntimeError, match="async_finish=False"):
+        event.current_stream_wait()
+    y, *_ = check_refusals(
+        me,
+        buffer.combine,
+        {"x": rows, "handle": handle},
+        ({"handle": tuple(handle)}, TypeError, "not a copy"),
+        ({"topk_weights": WEIGHTS}, ValueError, "topk_weights must have the shape"),
+        ({"bias": X[:, :3]}, ValueError, "bias must have the shape"),
+    )
+    assert torch.equal(y, 2 * X)
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_low_latency(me):
+    buffer = import_deep_ep(me).Buffer(me.group, low_latency_mode=True)
+    sizes = {"num_max_dispatch_tokens_per_rank": 4, "num_experts": 4}
+    (rows, _), _, handle, _, _ = check_refusals(
+        me,
+        buffer.low_latency_dispatch,
+        {"x": X, "topk_idx": IDS, **sizes, "x_global_scale": torch.ones(())},
+        ({"num_max_dispatch_tokens_per_rank": 3}, ValueError, "4 tokens, past"),
+        ({"x": X[:, :100]}, ValueError, "use_fp8 needs a multiple of 128"),
+        ({"use_ue8m0": True}, ValueError, "needs round_scale"),
+        ({"use_ue8m0": True, "round_scale": True}, ValueError, "multiple of 512"),
+        ({"cumulative_local_expert_recv_stats": IDS}, ValueError, "cumulative"),
+        ({"dispatch_wait_recv_cost_stats": IDS}, NotImplementedError, "dispatch_wait_recv_cost"),
+        ({"use_nvfp4": True}, NotImplementedError, "use_nvfp4"),
+    )
+    outputs = torch.ones(rows.shape, dtype=X.dtype)
+    y, _, _ = check_refusals(
+        me,
+        buffer.low_latency_combine,
+        {"x": outputs, "topk_idx": IDS, "topk_weights": WEIGHTS, "handle": handle},
+        ({"x": rows}, TypeError, "x must be"),
+        ({"x": outputs[:1]}, ValueError, "x must have the shape"),
+        ({"topk_idx": IDS[:3]}, ValueError, "topk_idx must have the shape"),
+        ({"out": X.float()}, TypeError, "out must be"),
+        ({"zero_copy": True}, ValueError, "get_next_low_latency_combine_buffer"),
+        ({"use_logfmt": True}, NotImplementedError, "use_logfmt"),
+        ({"overlap": True, "comp_signal": IDS, "block_m": 64}, NotImplementedError, "overlap"),
+    )
+    assert torch.equal(y, 2 * X)
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+@pytest.mark.parametrize("bad", [4, -2, 2**32])
+def test_an_id_out_of_range_raises_on_every_rank(me, bad):
+    deep_ep, wrong = import_deep_ep(me), IDS.clone()
+    wrong[2, 1] = bad if me.rank == 1 else 3
+    hybrid, normal = deep_ep.HybridEPBuffer(me.group, 128, 4, 2), deep_ep.Buffer(me.group)
+    for dispatch in (
+        lambda ids: hybrid.dispatch(X, topk_idx=ids, topk_weights=WEIGHTS),
+        lambda ids: hybrid.dispatch_with_permute(hidden=X, topk_idx=ids, probs=MAP.float()),
+        lambda ids: normal.dispatch(X, topk_idx=ids, **lay_out(normal, ids, 4)[0]),
+    ):
+        with pytest.raises(hybrid_ep.RoutingError, match="rank 1"):
+            dispatch(wrong)
+        assert len(dispatch(IDS)[0]) == 8
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_a_capture_refuses_counts_on_the_host(me):
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 128, 4, 2)
+    me.patch(_hybrid, "is_capturing", lambda _: True)
+    check_refusals(
+        me,
+        buffer.dispatch_with_permute,
+        {"hidden": X, "routing_map": MAP, "num_permuted_tokens": 16, "non_blocking": True},
+        ({"non_blocking": False}, hybrid_ep.HybridEPError, "needs non_blocking=True"),
+        ({"non_blocking": False, "num_permuted_tokens": None}, RuntimeError, "being captured"),
+    )

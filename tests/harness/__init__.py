@@ -1,0 +1,1 @@
+"""The processes, namespaces and profiles that the tests run on."""

@@ -1,0 +1,312 @@
+"""What only several nodes have: rounds, communicators, and peers that never meet."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import hybrid_ep
+from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
+from hybrid_ep._transport import connect
+from hybrid_ep._transport.diagnosis import Answer, judge
+from hybrid_ep._transport.engines import GlooEngine, NcclEngine
+
+from ..cases import Case, Group, check_case
+from ..lifecycle.test_failures import assert_final, interrupt_once
+from ..programs import run_ranks
+
+ONE_MOVER = ["cpu", "cuda-bulk"]
+
+
+@pytest.mark.ranks("2x2", "3x2")
+@pytest.mark.parametrize("rounds", [1, 2, 4, 7])
+def test_any_number_of_rounds(me, rounds):
+    me.use_rounds(rounds)
+    _, plan = check_case(me, Case(tokens=(28, 9, 0, 17), top_k=(3,), pad_multiple=(4,)))
+    assert len(plan._tables.rounds) == rounds
+
+
+@pytest.mark.ranks("2x2")
+def test_rounds_longer_than_a_block_of_threads(me):
+    me.use_rounds(2)
+    check_case(me, Case(tokens=(2300, 1200, 0, 5), hidden=8, top_k=(1,), routing="holes"))
+
+
+@pytest.mark.ranks("2x2", backends=ONE_MOVER)
+def test_a_small_batch_runs_only_the_rounds_that_it_needs(me):
+    me.use_rounds(8)
+    _, plan = check_case(me, Case(tokens=(3, 101)), me.buffer(max_tokens=800))
+    assert len(plan._tables.rounds) == 2
+
+
+@pytest.mark.ranks("2x2", backends=ONE_MOVER)
+def test_65536_tokens_a_rank(me):
+    tokens, top_k = 65_536, 2
+    me.use_rounds(64)  # as many as at hidden 7168
+    buffer = me.buffer(hidden_size=4, top_k=top_k, max_tokens=tokens, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(2 * me.size, (me.size * tokens, top_k), generator=generator)
+    xs = torch.arange(me.size * tokens * 4.0).view(-1, 4)
+    x = xs.chunk(me.size)[me.rank].to(me.device)
+    plan = buffer.plan(ids.chunk(me.size)[me.rank].to(me.device))
+    rows, _ = hybrid_ep.dispatch(x, plan)
+    right = [xs[(ids == 2 * me.rank + expert).nonzero()[:, 0]] for expert in range(2)]
+    assert torch.equal(rows.cpu(), torch.cat(right))
+    assert torch.equal(hybrid_ep.combine(rows, plan), top_k * x)
+
+
+@pytest.mark.parametrize("node_size", [1, 2])
+@pytest.mark.ranks(backends=ONE_MOVER)
+def test_memory_does_not_grow_with_the_nodes(run, backend, node_size):
+    found = [run(f"{nodes}x{node_size}", backend, deepseek_v3_bytes) for nodes in (2, 3, 4)]
+    (nbytes,) = {nbytes for group in found for nbytes in group}
+    assert nbytes <= 1.2e9
+
+
+def deepseek_v3_bytes(me):
+    return me.buffer(hidden_size=7168, num_experts=240, top_k=8, max_tokens=4096).nbytes
+
+
+@pytest.mark.ranks("2x4", backends=ONE_MOVER)
+def test_the_callers_collectives_in_flight_between_our_calls(me):
+    """Even ranks start theirs before each call of ours, and odd ranks after it."""
+    if not me.regroup(range(4), backend="gloo" if me.backend == "cpu" else "nccl"):
+        return
+    mine = torch.full((1 << 16,), float(me.rank), device=me.device)
+    dist.all_reduce(mine.clone(), group=me.group)  # NCCL's first call makes the host wait
+    pending = []
+
+    def gather():
+        gathered = mine.new_empty(me.size * len(mine))
+        pending.append((gathered, dist.all_gather_into_tensor(gathered, mine, me.group, True)))
+
+    def beside_a_gather(call, *arguments):
+        if me.rank % 2 == 0:
+            gather()
+        result = call(*arguments)
+        if me.rank % 2 == 1:
+            gather()
+        return result
+
+    gather()
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    x, routing = group.xs[me.rank].to(me.device), group.routings[me.rank].to(me.device)
+    for _ in range(2):
+        plan = beside_a_gather(buffer.plan, routing)
+        rows, _ = beside_a_gather(hybrid_ep.dispatch, x, plan)
+        y = beside_a_gather(hybrid_ep.combine, rows, plan)
+    for gathered, work in pending:
+        work.wait()
+        assert gathered.view(me.size, -1).mean(1).tolist() == list(range(me.size))
+    group.assert_dispatched(me.rank, rows, group.xs)
+    assert torch.equal(y, 2 * x)
+
+
+@pytest.mark.ranks("2x4", backends=ONE_MOVER)
+def test_groups_build_their_buffers_at_different_times(me):
+    """The second starts only when the first has finished."""
+    second = me.rank % 2
+    assert me.regroup([0, 2, 4, 6], [1, 3, 5, 7])
+    if second:
+        dist.barrier()
+    check_case(me, Case(seed=second))
+    if not second:
+        dist.barrier()
+
+
+@pytest.mark.ranks("2x2", backends=ONE_MOVER)
+@pytest.mark.parametrize("odd", [{0, 1}, {1, 3}], ids=["a node", "a rail"])
+def test_a_mismatch_that_only_rails_or_only_nodes_can_see(me, odd):
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    assert hybrid_ep.dispatch(x[:, : 32 if me.rank in odd else 64], plan)[0].isnan().all()
+    assert_final(buffer, plan, x, RankMismatch, "width 32")
+
+
+@pytest.mark.ranks("2x2", backends=ONE_MOVER)
+@pytest.mark.parametrize("operation", ["dispatch", "combine"])
+def test_what_a_failed_rank_goes_on_sending_is_never_a_result(me, operation):
+    """As on a GPU, whose host runs ahead: here no rank's host hears of the failure in time."""
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    rows, _ = hybrid_ep.dispatch(x, plan)
+    buffer.check()
+    rail, barrier = buffer._exchange._protocol._rail, buffer._exchange.backend.barrier
+    me.patch(rail, "_stopped", lambda: 0)
+    ready = barrier.ready
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rail._roll_call, "alarm", lambda _: None)
+        patch.setattr(rail._engine, "abort", lambda: None)
+        if me.rank == 3:
+            patch.setattr(barrier, "ready", lambda *a: (ready(*a), barrier.leave(a[0])))
+        if operation == "dispatch":
+            assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+        else:
+            assert hybrid_ep.combine(rows, plan).isnan().all()
+        me.meet()
+    with pytest.raises(PeerTimeout):
+        buffer.check()
+
+
+@pytest.mark.ranks("2x2", "3x1", backends=ONE_MOVER)
+def test_a_stopped_rank_is_named_by_all(me):
+    group = Group(Case(), me.size, me.nodes)
+    pids = [None] * me.size
+    dist.all_gather_object(pids, os.getpid(), me.group)
+    buffer = me.impatient_buffer(3 if me.rank == 0 else 120)
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    buffer.check()
+    me.meet()
+    if me.rank == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    try:
+        assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+        with pytest.raises(PeerTimeout, match=r"^dispatch.* rank 2, from which") as caught:
+            buffer.check()
+    finally:
+        if me.rank == 0:
+            os.kill(pids[2], signal.SIGCONT)
+    assert caught.value.ranks == [2]
+
+
+@pytest.mark.ranks("2x2", backends=["cpu"])
+def test_a_lost_store_is_still_a_timeout(me):
+    class Gone:
+        def __getattr__(self, _):
+            raise dist.DistNetworkError("connection reset")
+
+    group, buffer = Group(Case(), me.size, me.nodes), me.impatient_buffer(2)
+    buffer._exchange._protocol._rail._roll_call._store = Gone()
+    time.sleep(1.2)  # it is polled once a second
+    check_case(me, Case(), buffer)
+    if me.rank != 0:
+        with pytest.raises(PeerTimeout, match="so is the group's store"):
+            group.plan(me, buffer)
+    me.meet()
+
+
+@pytest.mark.ranks("2x1", backends=ONE_MOVER)
+def test_an_interrupt_leaves_no_transfer_running_in_a_freed_window(me):
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    if me.rank == 0:
+        interrupt_once(me.movers(buffer), "stage")
+        with pytest.raises(KeyboardInterrupt):
+            hybrid_ep.dispatch(x, plan)
+        assert not buffer._exchange._protocol._rail._unfinished
+        buffer.close()
+    me.meet()
+    check_case(me, Case())
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+@pytest.mark.parametrize("fault", ["aborted by the sender", "an old note"])
+def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
+    """NCCL's can, once it is aborted: the receiver is left with whatever was there before."""
+    me.use_rounds(1)
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    rail, finished = buffer._exchange._protocol._rail, []
+    me.patch(rail, "_stopped", lambda: 0)
+
+    def finish(transfer, _):
+        finished.append(transfer[0].wait())
+        if len(finished) == 2 and fault == "aborted by the sender" and me.rank == 1:
+            buffer._exchange.backend.failure.abandon = 1
+        if len(finished) < 3 or fault != "an old note":
+            transfer[2].copy_(transfer[1])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rail._engine, "finish", finish)
+        patch.setattr(rail._engine, "abort", lambda: None)
+        patch.setattr(rail._roll_call, "alarm", lambda _: None)
+        assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+        me.meet()
+
+
+def test_a_wrong_interface_is_named_at_once_through_a_store_over_tcp():
+    output = run_ranks(2, "tests/programs/wrong_interface.py").stdout
+    assert output.count("rank 1 could not connect") == 2 and "nowhere0" in output
+
+
+@pytest.mark.ranks("2x2", backends=["cpu"])
+def test_a_network_that_cannot_connect_is_named_on_every_rank(me):
+    def refuse(*_):
+        raise RuntimeError("no route to host")
+
+    if me.rank % 2:
+        me.patch(GlooEngine, "connect", refuse)
+    with pytest.raises(HybridEPError, match=r"rank 1 could not connect .*no route to host"):
+        me.buffer()
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_an_abort_that_hangs_does_not_hide_why_connecting_failed(me):
+    def run_out(*_):
+        raise RuntimeError("out of memory")
+
+    raised, aborted = threading.Event(), threading.Event()
+    me.cleanup.callback(raised.set)
+    me.patch(GlooEngine, "connect", run_out)
+    me.patch(GlooEngine, "abort", lambda _: (raised.wait(20), aborted.set()))
+    me.patch(connect, "_ABORT_SECONDS", 0.1)
+    with pytest.raises(HybridEPError, match=r"could not connect .*out of memory"):
+        me.buffer()
+    assert not aborted.is_set()
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_ctrl_c_while_connecting_aborts_the_attempt(me):
+    def wait_for_the_network(*_):
+        time.sleep(0.3)  # until the caller is waiting
+        os.kill(os.getpid(), signal.SIGUSR1)
+        aborted.wait(20)
+
+    aborted = threading.Event()
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    me.cleanup.callback(signal.signal, signal.SIGUSR1, before)
+    me.patch(GlooEngine, "connect", wait_for_the_network)
+    me.patch(GlooEngine, "abort", lambda _: aborted.set())
+    with pytest.raises(KeyboardInterrupt):
+        me.buffer()
+    assert aborted.is_set()
+
+
+@pytest.mark.ranks("2x1", backends=["cuda-bulk"])
+def test_a_first_transfer_that_never_arrives_is_aborted(me):
+    """NCCL has connected, but rank 1's kernel does not start, as if the link carried nothing."""
+    start, aborted, abort = NcclEngine.start, [], NcclEngine.abort
+    if me.rank == 1:
+        me.patch(NcclEngine, "start", lambda *a: (start(*a).wait(), me.dawdle(8), start(*a))[2])
+    else:
+        me.patch(NcclEngine, "start", lambda *a: (start(*a).wait(), start(*a))[1])
+    me.patch(NcclEngine, "abort", lambda engine: (abort(engine), aborted.append(engine)))
+    me.meet()
+    with pytest.raises(HybridEPError, match="could not connect"):
+        me.buffer(timeout=5)
+    torch.cuda.synchronize()
+    assert aborted
+    me.patch(NcclEngine, "start", start)
+    me.meet()
+    check_case(me, Case())
+
+
+IN, AWAY, EARLIER = Answer(5, True), Answer(4, False), Answer(4, True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "ranks", "text"),
+    [
+        ([IN, None, AWAY, IN], [1], "no answer"),
+        ([IN, AWAY, EARLIER, AWAY], [1, 3], "gave up waiting"),
+        ([IN, EARLIER], [1], "gave up waiting"),
+        ([IN, Answer(5, True, "link down")], [], "Rank 1: link down"),
+    ],
+)
+def test_who_is_blamed(answers, ranks, text):
+    verdict = judge(answers)
+    assert verdict.ranks == ranks and text in verdict.text

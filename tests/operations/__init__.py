@@ -1,0 +1,1 @@
+"""Plan, dispatch and combine: their arguments, results and gradients."""

@@ -1,0 +1,108 @@
+"""A wrong argument raises before anything is sent, and leaves the buffer usable."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import hybrid_ep
+from hybrid_ep import combine, dispatch
+from hybrid_ep._protocol.construction import find_backend
+
+from ..cases import Case, check_case
+
+GOOD = {"hidden_size": 64, "num_experts": 4, "top_k": 2, "max_tokens": 8, "device": "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "match"),
+    [
+        ({"hidden_size": 0}, ValueError, "hidden_size must be at least 1"),
+        ({"hidden_size": 64.0}, TypeError, "hidden_size must be an integer"),
+        ({"hidden_size": 2**23 + 1}, ValueError, "hidden_size .* limit"),
+        ({"num_experts": True}, TypeError, "num_experts"),
+        ({"num_experts": 8193}, ValueError, "num_experts .* limit of 8,192"),
+        ({"top_k": 0}, ValueError, "top_k"),
+        ({"top_k": 1025}, ValueError, "top_k .* limit of 1,024"),
+        ({"max_tokens": -1}, ValueError, "max_tokens"),
+        ({"max_tokens": 2**24 + 1}, ValueError, "max_tokens .* limit"),
+        ({"max_tokens": 2**24, "top_k": 65}, ValueError, "limit of 1,073,741,824 rows"),
+        ({"dtype": torch.int8}, TypeError, "dtype must be one of"),
+        ({"dtype": "bfloat16"}, TypeError, "dtype must be one of"),
+        ({"device": "meta"}, ValueError, "CUDA device or the CPU"),
+        ({"device": "gpu"}, ValueError, "device 'gpu' is not valid"),
+        ({"device": "cuda:99"}, ValueError, "cuda:99"),
+        ({"num_sms": 0}, ValueError, "num_sms"),
+        ({"ranks_per_node": 0}, ValueError, "ranks_per_node"),
+        ({"timeout": 0}, ValueError, "timeout"),
+        ({"timeout": float("nan")}, ValueError, "timeout"),
+        ({"timeout": None}, TypeError, "timeout"),
+        ({"group": "world"}, TypeError, "process group"),
+        ({"group": torch.distributed.GroupMember.NON_GROUP_MEMBER}, ValueError, "not in the group"),
+    ],
+)
+def test_wrong_settings(wrong, error, match):
+    with pytest.raises(error, match=match):
+        hybrid_ep.Buffer(**{"group": None} | GOOD | wrong)
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_settings_that_do_not_suit_the_group(me):
+    with pytest.raises(ValueError, match="multiple of the group's size"):
+        me.buffer(num_experts=5)
+    with pytest.raises(ValueError, match=r"window of .* past the limit"):
+        me.buffer(hidden_size=2**20, max_tokens=2**16)
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        raise NotImplementedError
+
+
+@pytest.mark.ranks(2, backends=["cpu", "cuda-bulk"])
+def test_wrong_calls_on_one_rank_send_nothing(me):
+    buffer = me.buffer()
+    ids = torch.tensor([[0, 2]] * 5, device=me.device)
+    plan = buffer.plan(ids)
+    x = torch.ones(5, 64, dtype=torch.bfloat16, device=me.device)
+    rows = x.new_ones(plan.num_rows, 64)
+    wrapped = torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, dtype=x.dtype, device=x.device)
+    calls = [
+        (TypeError, "routing must be a tensor", buffer.plan, [[0, 1]]),
+        (TypeError, "routing must be one of", buffer.plan, ids.float()),
+        (TypeError, "routing must be one of", buffer.plan, ids.byte()),
+        (ValueError, r"shape is \[10\]", buffer.plan, ids.view(-1)),
+        (ValueError, "each of the 4 experts", buffer.plan, ids.bool()),
+        (ValueError, "routing is on meta", buffer.plan, ids.to("meta")),
+        (ValueError, "elements, past the limit", buffer.plan, ids[:1, :1].expand(2**21, 2**10)),
+        (ValueError, "pad_multiple", lambda: buffer.plan(ids, pad_multiple=0)),
+        (ValueError, "pad_multiple .* limit", lambda: buffer.plan(ids, pad_multiple=2**15)),
+        (TypeError, "pad_multiple", lambda: buffer.plan(ids, pad_multiple=None)),
+        (TypeError, "plan must come from", dispatch, x, ids),
+        (ValueError, "the plan has 5 tokens", dispatch, x[:4], plan),
+        (ValueError, "the plan has 5 tokens", dispatch, x[:, None], plan),
+        (ValueError, "wider than the buffer's", dispatch, x.repeat(1, 2), plan),
+        (ValueError, "wider than the buffer's", dispatch, x.float(), plan),
+        (TypeError, "x must be one of", dispatch, x.short(), plan),
+        (TypeError, "ordinary dense tensor", dispatch, x.to_sparse(), plan),
+        (TypeError, "ordinary dense tensor", dispatch, wrapped, plan),
+        (ValueError, "routing's shape", dispatch, x, plan, x[:, :4]),
+        (TypeError, "probs must be one of", dispatch, x, plan, ids),
+        (ValueError, "the plan has 10 rows", combine, x, plan),
+        (ValueError, r"weights must be \[10\]", combine, rows, plan, rows[:, :1]),
+        (TypeError, "weights must be a tensor", combine, rows, plan, 1.0),
+        (TypeError, "cannot be copied", copy.deepcopy, plan),
+        (TypeError, "cannot be copied", copy.deepcopy, buffer),
+    ]
+    for error, match, call, *arguments in calls if me.rank == 0 else []:
+        with pytest.raises(error, match=match):
+            call(*arguments)
+    check_case(me, Case(), buffer)
+
+
+def test_cuda_without_the_extension_says_how_to_build_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hybrid_ep._cuda", None)
+    with pytest.raises(hybrid_ep.HybridEPError, match=r"nvcc .*pip install"):
+        find_backend(torch.device("cuda", 0))

@@ -1,0 +1,189 @@
+"""Gradients in every combination, and under activation checkpointing."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import hybrid_ep
+
+from ..cases import Case, Group
+from ..conftest import NODES
+
+ONE_MOVER = ["cpu", "cuda-bulk"]
+
+
+def layer(buffer, routing, x, probs, weight):
+    """Experts with no rows are skipped, so a rank that gets none saves nothing of its own."""
+    plan = buffer.plan(routing, pad_multiple=4)
+    rows, row_probs = hybrid_ep.dispatch(x.sin(), plan, probs)
+    parts = [part @ weight if len(part) else part for part in rows.split(plan.split_sizes)]
+    return hybrid_ep.combine(torch.cat(parts), plan, row_probs)
+
+
+def leaves(me, group, needs=(True, True, True)):
+    weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(me.rank))
+    tensors = (group.xs[me.rank], group.probs[me.rank], weight)
+    return [
+        t.to(me.device, copy=True).requires_grad_(n) for t, n in zip(tensors, needs, strict=True)
+    ]
+
+
+def assert_equal_gradients(found, right):
+    for mine, theirs in zip(found, right, strict=True):
+        if mine.requires_grad and theirs.grad is not None:
+            assert torch.equal(mine.grad, theirs.grad)
+        else:
+            assert mine.grad is None
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_against_finite_differences(me):
+    buffer = me.buffer(hidden_size=3, dtype=torch.float64)
+    plan = buffer.plan(torch.tensor([[0, 1], [1, 1], [-1, 0], [-1, -1]]), pad_multiple=4)
+
+    def both(x, probs):
+        rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
+        return hybrid_ep.combine(rows.exp(), plan, row_probs)
+
+    inputs = [torch.rand(4, n, dtype=torch.float64, requires_grad=True) for n in (3, 2)]
+    assert torch.autograd.gradcheck(both, inputs)
+
+
+@pytest.mark.ranks(2, *NODES, slow=NODES[1:])
+@pytest.mark.parametrize(
+    "needs", [(True, False, False), (False, True, False), (False, False, True)]
+)
+def test_each_gradient_alone(me, needs):
+    group = Group(Case(dtype=torch.float32), me.size, me.nodes)
+    buffer, routing = group.case.buffer(me), group.routings[me.rank].to(me.device)
+    everything, some = leaves(me, group), leaves(me, group, needs)
+    for inputs in (everything, some):
+        layer(buffer, routing, *inputs).sum().backward()
+    assert_equal_gradients(some, everything)
+
+
+@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
+def test_ranks_may_use_different_outputs(me):
+    """Rank 0 uses only its rows and rank 1 only their probs; every token goes to both."""
+    plan = me.buffer().plan(torch.tensor([[0, 2]] * 3, device=me.device))
+    x = torch.ones(3, 8, device=me.device, requires_grad=True)
+    probs = torch.ones(3, 2, device=me.device, requires_grad=True)
+    hybrid_ep.dispatch(x, plan, probs)[me.rank].sum().backward()
+    assert x.grad.tolist() == [[1] * 8] * 3
+    assert probs.grad.tolist() == [[0, 1]] * 3
+
+
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
+def test_gradients_with_no_memory_of_their_own(me):
+    plan = me.buffer().plan(torch.tensor([[0, 2]] * 3, device=me.device))
+    x = torch.ones(3, 8, device=me.device, requires_grad=True)
+    y = hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+    (lazy_zeros,) = torch.autograd.grad(y.sgn().sum(), x, retain_graph=True)
+    (negated,) = torch.autograd.grad(y, x, torch._neg_view(x.detach()), retain_graph=True)
+    (pending,) = torch.autograd.grad(y, x, AsyncCollectiveTensor(x.detach()))
+    assert [grad.unique().tolist() for grad in (lazy_zeros, negated, pending)] == [[0], [-2], [2]]
+
+
+def selective(operations):
+    contexts = partial(create_selective_checkpoint_contexts, operations)
+    return partial(checkpoint, use_reentrant=False, context_fn=contexts)
+
+
+ATEN = torch.ops.aten
+CHECKPOINTS = {
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "selective, GEMMs": selective([ATEN.mm.default]),
+    "selective, allocations": selective([ATEN.empty.memory_format, ATEN.new_empty.default]),
+}
+
+
+@pytest.mark.ranks(1, 4, *NODES, backends=ONE_MOVER, slow=NODES[1:])
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("routing", ["uniform", "expert 0"])
+def test_checkpointing(me, kind, routing):
+    group = Group(Case(tokens=(24, 0, 9), dtype=torch.float32, routing=routing), me.size, me.nodes)
+    buffer = group.case.buffer(me, max_tokens=2)  # it grows in the forward pass only
+    call = partial(layer, buffer, group.routings[me.rank].to(me.device))
+
+    def two_layers(run_layer):
+        first, (_, *second) = leaves(me, group), leaves(me, group)
+        run_layer(run_layer(*first), *second).sum().backward()
+        return first + second
+
+    assert_equal_gradients(two_layers(partial(CHECKPOINTS[kind], call)), two_layers(call))
+
+
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
+def test_recomputation_reaches_dispatch_on_a_rank_that_saved_nothing(me):
+    buffer = me.buffer(dtype=torch.float32)
+    routing = torch.zeros(5, 1, dtype=torch.int64, device=me.device)
+
+    def unweighted(x):
+        plan = buffer.plan(routing)
+        rows, _ = hybrid_ep.dispatch(x, plan)
+        return hybrid_ep.combine(rows * rows if len(rows) else rows, plan)
+
+    x = torch.full((5, 64), 3.0, device=me.device, requires_grad=True)
+    checkpoint(unweighted, x, use_reentrant=False).sum().backward()
+    assert x.grad.unique().tolist() == [6]
+
+
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
+def test_dispatch_modes_see_nothing(me):
+    class Refuse(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, *_, **__):
+            raise AssertionError(f"saw {operation}")
+
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
+    routing, x = group.routings[me.rank].to(me.device), group.xs[me.rank].to(me.device)
+    with Refuse():
+        plan = buffer.plan(routing)
+        rows, _ = hybrid_ep.dispatch(x, plan)
+        hybrid_ep.combine(rows, plan)
+    group.assert_dispatched(me.rank, rows, group.xs)
+
+
+@pytest.mark.ranks(2, *NODES, backends=ONE_MOVER)
+def test_a_buffer_and_plan_from_inference_mode_can_train(me):
+    group = Group(Case(dtype=torch.float32), me.size, me.nodes)
+    x, probs, _ = leaves(me, group)
+    with torch.inference_mode():
+        plan = group.plan(me, group.case.buffer(me))
+        hybrid_ep.dispatch(x, plan, probs)
+    hybrid_ep.combine(hybrid_ep.dispatch(x, plan, probs)[0], plan).sum().backward()
+    assert x.grad.unique().tolist() == [2]
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_higher_order_and_forward_mode_gradients_are_refused(me):
+    plan = me.buffer().plan(torch.zeros(2, 1, dtype=torch.int64))
+    x = torch.ones(2, 4, requires_grad=True)
+    (gradient,) = torch.autograd.grad(
+        hybrid_ep.dispatch(x, plan)[0].square().sum(), x, create_graph=True
+    )
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.sum().backward()
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        hybrid_ep.combine(forward_ad.make_dual(x.detach(), torch.ones(2, 4)), plan)
+
+
+@pytest.mark.ranks(2, backends=["cpu", "cuda-bulk"])
+@pytest.mark.parametrize("send", ["dispatch", "dispatch_quantized"])
+def test_checkpointing_a_dispatch_with_no_gradient_when_a_rank_saves_nothing(me, send):
+    buffer, weight = me.buffer(), torch.ones((), device=me.device, requires_grad=True)
+    x = torch.full((4, 64), 448.0, dtype=torch.bfloat16, device=me.device)
+
+    def layer():
+        plan = buffer.plan(torch.zeros(4, 1, dtype=torch.int64, device=me.device))
+        rows = getattr(hybrid_ep, send)(x, plan)[0].bfloat16()
+        return hybrid_ep.combine(rows * weight if len(rows) else rows + weight, plan)
+
+    checkpoint(layer, use_reentrant=False).sum().backward()
+    assert weight.grad == (8 * 64 * 448 if me.rank == 0 else 0)
+    buffer.check()

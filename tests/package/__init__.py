@@ -1,0 +1,1 @@
+"""Installing, the manual and the example."""

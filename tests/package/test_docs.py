@@ -1,0 +1,84 @@
+"""The README's and the manual's examples run as printed, and its links and chart are right."""
+
+import re
+
+import pytest
+
+from ..programs import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# What the manual's fragments take as given.
+GIVEN = """
+import functools, torch, hybrid_ep
+from torch.utils.checkpoint import *
+rank, num_tokens = 0, 6
+buffer = hybrid_ep.Buffer(None, hidden_size=8, num_experts=4, top_k=2, max_tokens=6, device="cpu")
+x, hidden, residual = torch.randn(3, 6, 8, dtype=torch.bfloat16)
+probs, ids = torch.rand(6, 4).topk(2)
+def layer(x):
+    plan = buffer.plan(ids, capacity=12)
+    return hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+"""
+# For each page with examples, what must hold after them.
+AFTERWARDS = {
+    "deepep.md": "assert deep_ep.Buffer.__module__.startswith('hybrid_ep.compat')",
+    "interface.md": "assert rows.equal((hidden + residual)[ids.ravel().argsort(stable=True) // 2])",
+    "running.md": "assert report.slowest_rank is None and torch.equal(layer(hidden), 2 * hidden)",
+    "static.md": "assert plan.num_rows == 4 * 256 and torch.equal(y, 2 * x)",
+}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.ranks(backends=["cpu", "cuda-bulk"])
+def test_the_readmes_example(backend):
+    (example,) = examples(ROOT / "README.md")
+    check = f"""
+assert y.device.type == {backend.split("-")[0]!r}
+right = x.tanh().float() * probs.sum(1, keepdim=True)
+torch.testing.assert_close(y, right.bfloat16())
+assert x.grad.isfinite().all() and x.grad.any()
+"""
+    run_python("-c", example + check, **({"CUDA_VISIBLE_DEVICES": ""} if backend == "cpu" else {}))
+
+
+def test_the_manuals_examples():
+    pages = [page for page in PAGES[1:] if examples(page) and page.name != "megatron.md"]
+    assert {page.name for page in pages} == AFTERWARDS.keys()
+    parts = [part for page in pages for part in (GIVEN, *examples(page), AFTERWARDS[page.name])]
+    run_python("-c", "\n".join(parts))
+
+
+@pytest.mark.megatron
+@pytest.mark.slow
+def test_the_megatron_pages_example():
+    (example,) = examples(ROOT / "docs/megatron.md")
+    given = "from megatron.core.transformer import TransformerConfig\n"
+    sizes = "num_layers=1, hidden_size=8, num_attention_heads=1, num_moe_experts=2"
+    check = "assert config.moe_flex_dispatcher_backend == 'hybridep'"
+    run_python("-c", given + example.replace("...", sizes) + check)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+
+
+def test_the_chart_is_drawn_from_the_stored_results(tmp_path):
+    pytest.importorskip("matplotlib")
+    run_python("scripts/chart.py", "docs/h100.json", tmp_path / "chart.svg")
+    new, stored = (
+        re.findall(r">([^<]+)</text>", path.read_text())
+        for path in (tmp_path / "chart.svg", ROOT / "docs/h100.svg")
+    )
+    assert new == stored and "NVIDIA's Hybrid-EP (another run)" in new

@@ -1,0 +1,88 @@
+"""The package installs in every usual way, and runs outside the checkout."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from ..programs import ROOT, run_command, run_python
+
+pytestmark = pytest.mark.packaging
+
+NO_NVCC = {"CUDA_HOME": "/nonexistent"}
+SHIPPED = ("csrc", "hybrid_ep", "megatron_integration")
+EXAMPLE = """
+import sys, torch, hybrid_ep, megatron_integration
+assert hybrid_ep.__file__.startswith(sys.argv[1])
+assert megatron_integration.__file__.startswith(sys.argv[1])
+buffer = hybrid_ep.Buffer(None, hidden_size=4, num_experts=2, top_k=2, max_tokens=3, device="cpu")
+plan = buffer.plan(torch.tensor([[0, 1]]))
+rows, _ = hybrid_ep.dispatch(torch.ones(1, 4, dtype=torch.bfloat16), plan)
+assert hybrid_ep.combine(rows, plan).tolist() == [[2, 2, 2, 2]]
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A clean copy of the checkout."""
+    copy = tmp_path / "source"
+    for folder in SHIPPED:
+        shutil.copytree(
+            ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.so", "*.pyc")
+        )
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def pip(*arguments, **options):
+    offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--verbose")
+    return run_python("-m", "pip", *arguments, *offline, **options)
+
+
+def install_and_run(what, tmp_path, **environment):
+    """Returns pip's output, and the installed files of the extension."""
+    site = tmp_path / "site"
+    result = pip("install", what, "--target", site, cwd=tmp_path, PYTHONPATH="", **environment)
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    run_python("-c", EXAMPLE, site, **outside)
+    assert "hybrid-ep 0." in run_python(site / "bin" / "hybrid-ep", "--version", **outside).stdout
+    return result.stdout + result.stderr, list(site.glob("hybrid_ep/_C*.so"))
+
+
+def test_from_a_git_url_without_nvcc(source, tmp_path):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--message=test"]):
+        run_command("git", *command, cwd=source)
+    output, extension = install_and_run(f"git+file://{source}", tmp_path, **NO_NVCC)
+    assert "only the CPU back end is installed" in output
+    assert not extension
+
+
+def test_a_wheel_built_from_the_sdist_has_the_extension(source, tmp_path):
+    if not shutil.which("nvcc") or os.environ.get("CUDA_HOME") == NO_NVCC["CUDA_HOME"]:
+        pytest.skip("needs nvcc")
+    # An sdist made without nvcc must still hold the kernels.
+    make_sdist = "from setuptools import build_meta; build_meta.build_sdist('..')"
+    run_python("-c", make_sdist, cwd=source, **NO_NVCC)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    pip("wheel", sdist, cwd=tmp_path, HYBRID_EP_CUDA_ARCHS="80")
+    (wheel,) = tmp_path.glob("*.whl")
+    _, (extension,) = install_and_run(wheel, tmp_path, **NO_NVCC)
+    run_python("-c", "import hybrid_ep._C", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    libraries = run_command("ldd", extension).stdout
+    assert "libc.so" in libraries and "libcuda" not in libraries and "libtorch" not in libraries
+
+
+def test_a_failed_cuda_build_fails_the_install(source, tmp_path):
+    nvcc = tmp_path / "cuda" / "bin" / "nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(f"#!{sys.executable}\nraise SystemExit('no such luck')\n")
+    nvcc.chmod(0o755)
+    broken = {"CUDA_HOME": str(nvcc.parents[1]), "HYBRID_EP_CUDA_ARCHS": "90"}
+    result = pip("install", source, "--target", tmp_path / "site", check=False, **broken)
+    assert result.returncode and "the CUDA build failed" in result.stdout + result.stderr
+    assert not (tmp_path / "site").exists()

@@ -1,0 +1,1 @@
+"""The benchmark, the doctor and the cost model."""
