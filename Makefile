@@ -4,17 +4,16 @@ VENV ?= .venv
 ARGS ?=
 
 RUN = $(VENV)/bin/python
-SOURCES = pyproject.toml setup.py $(shell find csrc -type f)
 
-.PHONY: demo test test-gpu lint clean
+.PHONY: demo test test-gpu lint extension clean
 
-demo: $(VENV)/.ready
+demo: extension
 	$(RUN) scripts/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: $(VENV)/.ready
+test: extension
 	PYTHON=$(RUN) scripts/test.sh $(ARGS)
 
-test-gpu: $(VENV)/.ready
+test-gpu: extension
 	PYTHON=$(RUN) scripts/test_gpu.sh $(ARGS)
 
 lint: $(VENV)/.ready
@@ -25,7 +24,10 @@ lint: $(VENV)/.ready
 	$(RUN) -c 'from clang_format import clang_format; clang_format()' \
 		--dry-run --Werror $(shell find csrc -type f)
 
-$(VENV)/.ready: $(SOURCES)
+extension: $(VENV)/.ready
+	$(RUN) scripts/set_up.py --build
+
+$(VENV)/.ready: pyproject.toml scripts/set_up.py
 	$(PYTHON) scripts/set_up.py --venv $(VENV)
 	touch $@
 
