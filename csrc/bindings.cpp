@@ -7,7 +7,7 @@
 #include "host/queue.h"
 #include "kernels/barrier.h"
 #include "kernels/movers.h"
-#include "kernels/plan_rail.h"
+#include "kernels/plan_internode.h"
 
 namespace py = pybind11;
 using namespace hybrid_ep;

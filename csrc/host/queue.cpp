@@ -5,7 +5,7 @@
 
 #include "kernels/barrier.h"
 #include "kernels/movers.h"
-#include "kernels/plan_rail.h"
+#include "kernels/plan_internode.h"
 
 namespace hybrid_ep {
 

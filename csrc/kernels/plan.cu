@@ -1,6 +1,6 @@
 // The steps of planning as kernels: one each for a large batch, and together for a small one, whose
 // time is all launches and trips to memory.
-#include "device/plan_source.cuh"
+#include "device/plan_sender.cuh"
 #include "device/plan_tables.cuh"
 
 namespace hybrid_ep {

@@ -1,4 +1,4 @@
-// As scatter_fp8_plain.cu, for wide tokens that stay quantised. A warp brings a whole token into
+// As scatter_fp8_vectorized.cu, for wide tokens that stay quantised. A warp brings a whole token into
 // shared memory, in the form that it has in a window, and bulk copies write its rows. Memory takes
 // whole rows faster than pieces. Prefetching a token into L2 only makes it slower.
 #include "device/fp8.cuh"

@@ -1,7 +1,7 @@
 #include "device/routing.cuh"
 #include "device/warp.cuh"
 #include "kernels/barrier.h"
-#include "kernels/plan_rail.h"
+#include "kernels/plan_internode.h"
 
 namespace hybrid_ep {
 namespace {
