@@ -55,7 +55,7 @@ Weights weights(Tuple tuple) {
   return {next, next};
 }
 
-Guard guard(Tuple tuple) {
+FailureCheck guard(Tuple tuple) {
   Fields next(tuple);
   return {next, {next, next, next}, {next, next, next}, {next, next, next}};
 }
@@ -77,7 +77,7 @@ Routing routing(Tuple tuple) {
   return {next, next, next, next, next, next, next};
 }
 
-Letters letters(Tuple tuple) {
+RoutingMetadata letters(Tuple tuple) {
   Fields next(tuple);
   return {next, next};
 }
@@ -156,22 +156,26 @@ void bind_barrier(py::class_<Queue>& queue) {
   };
   const auto with_notes = [](auto launcher) {
     return [launcher](Queue& self, Tuple setup, uint64_t signature, uint64_t plan, uint64_t notes) {
-      launch(self, launcher, {barrier(setup, signature, plan), reinterpret_cast<RailNote*>(notes)});
+      launch(self, launcher,
+             {barrier(setup, signature, plan), reinterpret_cast<Handshake*>(notes)});
     };
   };
-  queue.def("wait_done", step(wait_done)).def("ready", step(ready)).def("lend", step(lend));
+  queue.def("wait_done", step(wait_done))
+      .def("ready", step(ready))
+      .def("lend", step(acquire_input));
   queue.def("done", [](Queue& self, Tuple setup, uint64_t signature, Tuple spans) {
     Fields next(spans);
     launch(self, done, {barrier(setup, signature, 0), {next, next, next}, {next, next, next}});
   });
   queue.def("leave", step(leave)).def("rest", [](Queue& self, Tuple setup, int64_t network_bytes) {
-    launch(self, rest, {barrier(setup, 0, 0), network_bytes});
+    launch(self, end_operation, {barrier(setup, 0, 0), network_bytes});
   });
-  queue.def("write_notes", with_notes(write_notes)).def("compare_notes", with_notes(compare_notes));
+  queue.def("write_notes", with_notes(write_handshake))
+      .def("compare_notes", with_notes(check_handshake));
 }
 
 void bind_rail_planning(py::module_& module, py::class_<Queue>& queue) {
-  module.def("letter_bytes", letter_bytes);
+  module.def("letter_bytes", metadata_bytes);
   queue
       .def("split_routes",
            [](Queue& self, const PlanContext& context, Tuple source, Tuple out, Tuple fields) {
@@ -224,7 +228,7 @@ void bind_planning(py::module_& module, py::class_<Queue>& queue) {
           "await_news",
           [](Queue& self, uint64_t address, uint32_t ticket, int words, uint64_t failure) {
             return self.await({reinterpret_cast<uint64_t*>(address), ticket}, words,
-                              &reinterpret_cast<const Failure*>(failure)->kind);
+                              &reinterpret_cast<const Status*>(failure)->failure);
           },
           py::call_guard<py::gil_scoped_release>());
 }
@@ -280,14 +284,14 @@ PYBIND11_MODULE(_C, module) {
   // What Python mirrors, so that a test can hold the two sides together.
   module.attr("MAX_NODE_SIZE") = kMaxNodeSize;
   module.attr("MAX_NODES") = kMaxNodes;
-  module.attr("NOTE_BYTES") = sizeof(RailNote);
+  module.attr("NOTE_BYTES") = sizeof(Handshake);
   module.attr("WINDOW_STRIDE") = kWindowStride;
   module.attr("CONTROL_BYTES") = sizeof(Control);
   module.attr("FAILED_OFFSET") = offsetof(Control, failed);
   module.attr("COUNTERS_BYTES") = sizeof(Counters);
-  module.attr("FAILURE_BYTES") = sizeof(Failure);
+  module.attr("FAILURE_BYTES") = sizeof(Status);
   module.attr("BLOCK_VALUES") = kBlockValues;
-  module.attr("NEWS_WORDS") = int{kNewsWords};
+  module.attr("NEWS_WORDS") = int{kHostCountsWords};
 
   module.def("count_interrupts", count_interrupts);
   bind_memory(module);
@@ -298,8 +302,8 @@ PYBIND11_MODULE(_C, module) {
       .def("idle", &Queue::idle)
       .def_readonly("was_captured", &Queue::was_captured)
       .def_property(
-          "bulk", [](const Queue& self) { return self.launcher.bulk; },
-          [](Queue& self, bool bulk) { self.launcher.bulk = bulk && self.has_bulk; });
+          "bulk", [](const Queue& self) { return self.launcher.tma; },
+          [](Queue& self, bool bulk) { self.launcher.tma = bulk && self.has_bulk; });
   bind_barrier(queue);
   bind_planning(module, queue);
   bind_rail_planning(module, queue);

@@ -18,20 +18,20 @@ constexpr int kLocal = -1;
 
 // A term of a sum is a row (>= 0), slot s of this rank's window (~s), or nothing. A route that a
 // static plan has dropped keeps its entry, with this for its row.
-constexpr int kNoTerm = INT_MIN;
+constexpr int kNoSource = INT_MIN;
 
 // One token's visit to this rank.
 struct alignas(16) Item {
-  int first;  // its first entry in the table's `entries`
-  int count;  // how many rows it has here
-  int rank;   // the source, or kLocal
-  int index;  // the token (dispatch) or its slot (combine) at the source
+  int first;       // its first entry in the table's `entries`
+  int count;       // how many rows it has here
+  int local_rank;  // the source, or kLocal
+  int index;       // the token (dispatch) or its slot (combine) at the source
 };
 
 // Where a row's prob comes from, and where its gradient goes.
 struct alignas(8) Origin {
-  int rank;   // the source, or kLocal
-  int index;  // the route in the source's window; for kLocal, the cell of `probs`
+  int local_rank;  // the source, or kLocal
+  int index;       // the route in the source's window; for kLocal, the cell of `probs`
 };
 
 // One of the caller's results, to be marked after a failure.
@@ -54,7 +54,7 @@ struct Table {
   const Range* range;  // of `items`
   const int* entries;
   int count;  // with `items`, only a bound
-  int width;
+  int top_k;
 };
 
 }  // namespace hybrid_ep

@@ -14,30 +14,32 @@ namespace hybrid_ep {
 constexpr int kWarpValues = 32 * 8;
 constexpr int kBlockLanes = kBlockValues / 8;
 
-__host__ __device__ inline int scale_bytes(int width) { return 4 * ceil_div(width, kBlockValues); }
+__host__ __device__ inline int scale_bytes(int hidden) {
+  return 4 * ceil_div(hidden, kBlockValues);
+}
 
 // If kAligned, the row's width is a multiple of eight, and its address suits the widest access.
 template <int kValueBytes, bool kAligned>
-struct Octet {
+struct EightValues {
   static constexpr int kBytes = 8 * kValueBytes;
   static constexpr int kAccess = !kAligned ? kValueBytes : kBytes < 16 ? kBytes : 16;
   static constexpr int kAccesses = kBytes / kAccess;
   Word<kAccess> words[kAccesses];
 
   // Values past the row's end become zero.
-  __device__ void load(const char* row, int first, int width) {
+  __device__ void load(const char* row, int first, int hidden) {
     const auto* const from = reinterpret_cast<const Word<kAccess>*>(row + first * kValueBytes);
 #pragma unroll
     for (int i = 0; i < kAccesses; ++i) {
-      words[i] = first + (kAligned ? 0 : i) < width ? from[i] : Word<kAccess>{};
+      words[i] = first + (kAligned ? 0 : i) < hidden ? from[i] : Word<kAccess>{};
     }
   }
 
-  __device__ void store(char* row, int first, int width) const {
+  __device__ void store(char* row, int first, int hidden) const {
     auto* const to = reinterpret_cast<Word<kAccess>*>(row + first * kValueBytes);
 #pragma unroll
     for (int i = 0; i < kAccesses; ++i) {
-      if (first + (kAligned ? 0 : i) < width) to[i] = words[i];
+      if (first + (kAligned ? 0 : i) < hidden) to[i] = words[i];
     }
   }
 };
@@ -80,7 +82,7 @@ __device__ Quantised quantise(const Bits& bits) {
 }
 
 template <Type kType, typename Bits>
-__device__ void restore(const Quantised& quantised, Bits& bits) {
+__device__ void dequantise(const Quantised& quantised, Bits& bits) {
   using Part = Vector<kType, 16>;
   __nv_fp8x2_storage_t pairs[4];
   memcpy(pairs, &quantised.values, sizeof(pairs));

@@ -26,48 +26,48 @@ __device__ inline Item load_item(const Table& table, uint32_t index) {
   if (index >= static_cast<uint32_t>(table.count)) return {0, 0, kLocal, 0};
   if (table.items) return table.items[index];
   const int token = index;
-  return {token * table.width, table.width, kLocal, token};
+  return {token * table.top_k, table.top_k, kLocal, token};
 }
 
 // The item's i-th entry, or kNoTerm past its last.
 __device__ inline int load_entry(const Table& table, const Item& item, int i) {
-  if (i >= item.count) return kNoTerm;
+  if (i >= item.count) return kNoSource;
   return table.entries ? table.entries[item.first + i] : item.first + i;
 }
 
-__device__ inline const char* term_address(const SumParams& p, int term) {
-  return term >= 0 ? p.rows.row(term) : p.slots.row(~term);
+__device__ inline const char* source_address(const SumParams& p, int source) {
+  return source >= 0 ? p.rows.row(source) : p.slots.row(~source);
 }
 
 // Times a mover by its first thread, since work is dealt evenly. It holds no register meanwhile,
 // and waits for no load but the one of the rows.
 class Stopwatch {
  public:
-  __device__ explicit Stopwatch(const Meter& meter) : meter_(meter) {
-    if (!meter.counters || blockIdx.x != 0) return;
-    if (threadIdx.x == 0) atomicAdd(&meter.counters->mover_ns, -static_cast<Counter>(now_ns()));
-    if (threadIdx.x != blockDim.x / 2 || !meter.calls) return;
-    atomicAdd(&meter.counters->calls, Counter{1});
-    if (meter.rows_received)
-      atomicAdd(&meter.counters->rows_received, static_cast<Counter>(*meter.rows_received));
+  __device__ explicit Stopwatch(const CounterUpdate& update) : update_(update) {
+    if (!update.counters || blockIdx.x != 0) return;
+    if (threadIdx.x == 0) atomicAdd(&update.counters->mover_ns, -static_cast<Counter>(now_ns()));
+    if (threadIdx.x != blockDim.x / 2 || !update.calls) return;
+    atomicAdd(&update.counters->calls, Counter{1});
+    if (update.rows_received)
+      atomicAdd(&update.counters->rows_received, static_cast<Counter>(*update.rows_received));
   }
 
   __device__ ~Stopwatch() {
-    if (!meter_.counters || blockIdx.x != 0 || threadIdx.x != 0) return;
+    if (!update_.counters || blockIdx.x != 0 || threadIdx.x != 0) return;
     const Counter now = now_ns();
-    atomicAdd(&meter_.counters->mover_ns, now);
-    meter_.counters->stepped = now;
+    atomicAdd(&update_.counters->mover_ns, now);
+    update_.counters->stepped = now;
   }
 
  private:
-  const Meter& meter_;
+  const CounterUpdate& update_;
 };
 
 // True if the kernel must return at once.
-__device__ inline bool poison_if_failed(const Guard& guard) {
-  if (!guard.failed || !*guard.failed) return false;
-  poison(guard.rows);
-  poison(guard.scalars);
+__device__ inline bool poison_if_failed(const FailureCheck& check) {
+  if (!check.failed || !*check.failed) return false;
+  poison(check.rows);
+  poison(check.scalars);
   return true;
 }
 
@@ -78,7 +78,7 @@ __device__ void zero_rows(const Padding& padding, const Matrix& out, int row_byt
   if (!padding.count) return;
   const int end = padding.bounds[padding.zero_unused ? 2 : 1];
   for (int i = padding.bounds[0] + grid_warps() - 1 - grid_warp_id(); i < end; i += grid_warps()) {
-    auto* const row = reinterpret_cast<Word<kBytes>*>(out.row(padding.rows[i]));
+    auto* const row = reinterpret_cast<Word<kBytes>*>(out.row(padding.row_indices[i]));
     for (int word = lane_id(); word < row_bytes / kBytes; word += 32) row[word] = {};
   }
 }
@@ -90,14 +90,14 @@ __device__ inline void zero_scalars(const Padding& padding, char* scalars, int b
   const int thread = (grid_threads() * 3 / 4 + grid_thread_id()) % grid_threads();
   const int end = padding.bounds[2];
   for (int i = padding.bounds[0] + thread; i < end; i += grid_threads()) {
-    store_scalar(scalars, padding.rows[i], bytes, 0);
+    store_scalar(scalars, padding.row_indices[i], bytes, 0);
   }
 }
 
 // Everything that a scatter does besides moving rows.
 template <int kBytes>
 __device__ void scatter_side_jobs(const ScatterParams& p) {
-  scatter_probs(p.probs, Crew::whole_block());
+  scatter_probs(p.probs, ThreadGroup::whole_block());
   zero_scalars(p.padding, p.probs.step == kPullProbs ? p.probs.by_row : nullptr, p.probs.bytes);
   zero_rows<kBytes>(p.padding, p.out, p.row_bytes);
 }

@@ -7,12 +7,12 @@
 namespace hybrid_ep {
 
 // The threads of a block that share a side job.
-struct Crew {
-  int member;
+struct ThreadGroup {
+  int index;
   int size;
 
   // From the last thread down: with a short table, the first warps have the rows to move.
-  __device__ static Crew whole_block() {
+  __device__ static ThreadGroup whole_block() {
     return {static_cast<int>(blockDim.x - 1 - threadIdx.x), static_cast<int>(blockDim.x)};
   }
 };
@@ -37,14 +37,14 @@ __device__ inline void store_scalar(char* array, int index, int bytes, uint64_t 
 }
 
 // A route's scalar in a window.
-__device__ inline char* in_window(const Probs& p, int rank, int spot) {
-  char* const window = p.window + rank * kWindowStride;
-  if (!p.pitch) return window + int64_t{spot} * p.bytes;
-  return window + spot / p.width * p.pitch + spot % p.width * p.bytes;
+__device__ inline char* in_window(const Probs& p, int local_rank, int prob_index) {
+  char* const window = p.window + local_rank * kWindowStride;
+  if (!p.pitch) return window + int64_t{prob_index} * p.bytes;
+  return window + prob_index / p.top_k * p.pitch + prob_index % p.top_k * p.bytes;
 }
 
 __device__ inline char* in_own_window(const Probs& p, int route) {
-  return in_window(p, 0, p.spots ? p.spots[route] : route);
+  return in_window(p, 0, p.prob_indices ? p.prob_indices[route] : route);
 }
 
 __device__ inline char* element(const Probs& p, char* array, int index) {
@@ -53,8 +53,8 @@ __device__ inline char* element(const Probs& p, char* array, int index) {
 
 // Null if the entry's route was dropped.
 __device__ inline char* in_rows(const Probs& p, int entry) {
-  const int row = p.rows[entry];
-  return row == kNoTerm ? nullptr : element(p, p.by_row, row);
+  const int row = p.row_indices[entry];
+  return row == kNoSource ? nullptr : element(p, p.by_row, row);
 }
 
 // Nothing, if `to` is null; a zero, if `from` is.
@@ -65,15 +65,16 @@ struct ScalarMove {
 
 // Makes the moves [begin, end), several at a time so that their loads overlap.
 template <typename Describe>
-__device__ void move_scalars(int begin, int end, int bytes, Crew crew, Describe describe) {
+__device__ void move_scalars(int begin, int end, int bytes, ThreadGroup threads,
+                             Describe describe) {
   constexpr int kInFlight = 4;
-  for (int first = begin + crew.member; first < end; first += kInFlight * crew.size) {
+  for (int first = begin + threads.index; first < end; first += kInFlight * threads.size) {
     ScalarMove moves[kInFlight];
     uint64_t values[kInFlight];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      moves[k] = describe(min(first + k * crew.size, end - 1));
-      if (first + k * crew.size >= end) moves[k].to = nullptr;
+      moves[k] = describe(min(first + k * threads.size, end - 1));
+      if (first + k * threads.size >= end) moves[k].to = nullptr;
     }
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
@@ -87,20 +88,21 @@ __device__ void move_scalars(int begin, int end, int bytes, Crew crew, Describe 
 }
 
 // The steps that go with `scatter_rows`.
-__device__ inline void scatter_probs(const Probs& p, Crew crew) {
+__device__ inline void scatter_probs(const Probs& p, ThreadGroup threads) {
   if (p.step == kStageProbs) {
-    const BlockShare share(p.tokens * p.width);
-    move_scalars(share.begin, share.end, p.bytes, crew, [&](int route) {
-      const int cell = p.cells[route];
-      return ScalarMove{element(p, p.by_token, cell),
-                        cell >= 0 ? in_own_window(p, route) : nullptr};
+    const BlockShare share(p.tokens * p.top_k);
+    move_scalars(share.begin, share.end, p.bytes, threads, [&](int route) {
+      const int routing_index = p.routing_indices[route];
+      return ScalarMove{element(p, p.by_token, routing_index),
+                        routing_index >= 0 ? in_own_window(p, route) : nullptr};
     });
   } else if (p.step == kPullProbs) {
     const BlockShare share(*p.entries);
-    move_scalars(share.begin, share.end, p.bytes, crew, [&](int entry) {
+    move_scalars(share.begin, share.end, p.bytes, threads, [&](int entry) {
       const Origin origin = p.origins[entry];
-      const char* from = origin.rank == kLocal ? element(p, p.by_token, origin.index)
-                                               : in_window(p, origin.rank, origin.index);
+      const char* from = origin.local_rank == kLocal
+                             ? element(p, p.by_token, origin.index)
+                             : in_window(p, origin.local_rank, origin.index);
       return ScalarMove{from, in_rows(p, entry)};
     });
   }
@@ -111,27 +113,30 @@ __device__ inline void clear_probs(const Probs& p) {
   if (p.step != kReturnProbs) return;
   const BlockShare share(p.tokens);
   const int end = share.end * p.columns;
-  for (int cell = share.begin * p.columns + threadIdx.x; cell < end; cell += blockDim.x) {
-    store_scalar(p.by_token, cell, p.bytes, 0);
+  for (int routing_index = share.begin * p.columns + threadIdx.x; routing_index < end;
+       routing_index += blockDim.x) {
+    store_scalar(p.by_token, routing_index, p.bytes, 0);
   }
 }
 
 // The steps that go with `sum_rows`.
-__device__ inline void sum_probs(const Probs& p, Crew crew) {
+__device__ inline void sum_probs(const Probs& p, ThreadGroup threads) {
   if (p.step == kPushProbs) {
     const BlockShare share(*p.entries);
-    move_scalars(share.begin, share.end, p.bytes, crew, [&](int entry) {
+    move_scalars(share.begin, share.end, p.bytes, threads, [&](int entry) {
       const Origin origin = p.origins[entry];
-      char* to = origin.rank == kLocal ? nullptr : in_window(p, origin.rank, origin.index);
+      char* to =
+          origin.local_rank == kLocal ? nullptr : in_window(p, origin.local_rank, origin.index);
       return ScalarMove{in_rows(p, entry), to};
     });
   } else if (p.step == kReturnProbs) {
     // The same tokens that this block cleared.
     const BlockShare share(p.tokens);
-    move_scalars(share.begin * p.width, share.end * p.width, p.bytes, crew, [&](int route) {
-      const int cell = p.cells[route], row = p.terms ? p.terms[route] : kNoTerm;
+    move_scalars(share.begin * p.top_k, share.end * p.top_k, p.bytes, threads, [&](int route) {
+      const int routing_index = p.routing_indices[route],
+                row = p.sources ? p.sources[route] : kNoSource;
       const char* from = row >= 0 ? element(p, p.by_row, row) : in_own_window(p, route);
-      return ScalarMove{from, cell >= 0 ? element(p, p.by_token, cell) : nullptr};
+      return ScalarMove{from, routing_index >= 0 ? element(p, p.by_token, routing_index) : nullptr};
     });
   }
 }

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define HYBRID_EP_HAS_BULK_COPY 1
+#define HYBRID_EP_HAS_TMA 1
 #else
-#define HYBRID_EP_HAS_BULK_COPY 0
+#define HYBRID_EP_HAS_TMA 0
 #endif
 
 namespace hybrid_ep {
@@ -75,7 +75,7 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-#if HYBRID_EP_HAS_BULK_COPY
+#if HYBRID_EP_HAS_TMA
 
 // For a whole warp. The shuffle hides where the address came from; otherwise the compiler derives
 // it again from a slow special register at each use in a loop.
@@ -131,8 +131,8 @@ struct SharedBarrier {
 };
 
 // Bulk copies take addresses and sizes that are multiples of 16. A load counts as one arrival.
-__device__ inline void bulk_load(uint32_t shared, const void* global, uint32_t bytes,
-                                 SharedBarrier barrier) {
+__device__ inline void tma_load(uint32_t shared, const void* global, uint32_t bytes,
+                                SharedBarrier barrier) {
   barrier.arrive_expecting(bytes);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -141,18 +141,18 @@ __device__ inline void bulk_load(uint32_t shared, const void* global, uint32_t b
       : "memory");
 }
 
-__device__ inline void bulk_store(void* global, uint32_t shared, uint32_t bytes) {
+__device__ inline void tma_store(void* global, uint32_t shared, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
                "r"(shared), "r"(bytes)
                : "memory");
 }
 
 // This thread's bulk stores have read their source. Their writes may still be under way.
-__device__ inline void wait_bulk_stores_read() {
+__device__ inline void wait_tma_stores_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-__device__ inline void wait_bulk_stores_written() {
+__device__ inline void wait_tma_stores_written() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
 }
 

@@ -28,10 +28,10 @@ struct Divider {
   __device__ int operator()(int expert) const { return __umulhi(2 * expert, reciprocal); }
 };
 
-__device__ inline int64_t read_id(const Routing& routing, int cell) {
-  if (routing.id_bytes == 8) return static_cast<const int64_t*>(routing.data)[cell];
-  if (routing.id_bytes == 4) return static_cast<const int32_t*>(routing.data)[cell];
-  return static_cast<const int16_t*>(routing.data)[cell];
+__device__ inline int64_t read_id(const Routing& routing, int routing_index) {
+  if (routing.id_bytes == 8) return static_cast<const int64_t*>(routing.data)[routing_index];
+  if (routing.id_bytes == 4) return static_cast<const int32_t*>(routing.data)[routing_index];
+  return static_cast<const int16_t*>(routing.data)[routing_index];
 }
 
 // Calls `found(column)` for each true element of one row of a boolean map, in order.
@@ -64,34 +64,35 @@ __device__ void for_each_true(const uint8_t* row, int columns, Found found) {
 // `widest` and `bad` are maxima in shared memory: of the routes of a token that had too many, and
 // of INT_MAX - a cell whose id is out of range.
 template <typename Keep>
-__device__ int read_token(const Routing& routing, int experts, int token, int* widest, int* bad,
+__device__ int read_token(const Routing& routing, int experts, int token, int* max_routes, int* bad,
                           Keep keep) {
-  const int first_cell = token * routing.columns;
+  const int first_index = token * routing.columns;
   int routes = 0;
   const auto found = [&](int expert, int column) {
-    if (routes < routing.width) keep(routes, expert, first_cell + column);
+    if (routes < routing.top_k) keep(routes, expert, first_index + column);
     ++routes;
   };
   if (routing.id_bytes == 1) {
-    for_each_true(static_cast<const uint8_t*>(routing.data) + first_cell, routing.columns,
+    for_each_true(static_cast<const uint8_t*>(routing.data) + first_index, routing.columns,
                   [&](int expert) { found(expert, expert); });
-    if (routes > routing.width) atomicMax(widest, routes);
+    if (routes > routing.top_k) atomicMax(max_routes, routes);
   } else {
     for (int column = 0; column < routing.columns; ++column) {
-      const int64_t id = read_id(routing, first_cell + column);
+      const int64_t id = read_id(routing, first_index + column);
       if (id >= 0 && id < experts) {
         found(static_cast<int>(id), column);
       } else if (id != -1) {
-        atomicMax(bad, INT_MAX - (first_cell + column));
+        atomicMax(bad, INT_MAX - (first_index + column));
       }
     }
   }
-  return min(routes, routing.width);
+  return min(routes, routing.top_k);
 }
 
 // From the two maxima of `read_token`.
-__device__ inline Demand demand_of(const Routing& routing, int rank, int widest, int bad) {
-  return {routing.tokens_wanted, max(routing.width_wanted, widest), bad ? rank : kNoRank,
+__device__ inline RequiredSize required_size(const Routing& routing, int rank, int max_routes,
+                                             int bad) {
+  return {routing.tokens_wanted, max(routing.top_k_wanted, max_routes), bad ? rank : kNoRank,
           bad ? read_id(routing, INT_MAX - bad) : 0};
 }
 

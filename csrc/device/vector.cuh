@@ -62,9 +62,9 @@ struct Vector {
   }
 
   __device__ void add(Word<kBytes> word, float weight) {
-    const Vector term = unpack(word);
+    const Vector addend = unpack(word);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = fmaf(term.values[i], weight, values[i]);
+    for (int i = 0; i < kSize; ++i) values[i] = fmaf(addend.values[i], weight, values[i]);
   }
 };
 

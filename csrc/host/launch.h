@@ -38,8 +38,8 @@ struct Launcher {
   cudaStream_t stream;
   int sms;           // no grid has more blocks
   int shared_bytes;  // the most shared memory that one block may have
-  bool bulk;         // use bulk copies where the rows allow it
-  bool early;        // a kernel may be started while the one before it is running
+  bool tma;          // use bulk copies where the rows allow it
+  bool pdl;          // a kernel may be started while the one before it is running
 
   // Kernels walk their work with the grid's stride, so `blocks` is only how many could be busy.
   int grid(int64_t blocks) const { return std::clamp<int64_t>(blocks, 1, sms); }
@@ -47,17 +47,14 @@ struct Launcher {
   // One that `starts_early` must call wait_for_previous_kernel() before it touches global memory.
   template <typename Params>
   void launch(Kernel<Params> kernel, Params params, int64_t blocks, int threads,
-              int dynamic_shared_bytes = 0, bool starts_early = false) const {
+              int dynamic_shared_bytes = 0, bool use_pdl = false) const {
     void* arguments[] = {&params};
     cudaLaunchAttribute attribute{};
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(grid(blocks)),
-                                    dim3(threads),
-                                    static_cast<size_t>(dynamic_shared_bytes),
-                                    stream,
-                                    &attribute,
-                                    starts_early ? 1u : 0u};
+    const cudaLaunchConfig_t config{
+        dim3(grid(blocks)), dim3(threads),    static_cast<size_t>(dynamic_shared_bytes), stream,
+        &attribute,         use_pdl ? 1u : 0u};
     check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
           "cudaLaunchKernelExC");
   }

@@ -15,16 +15,16 @@ Queue::Queue(int ordinal, int sms, bool early) : context_(ordinal) {
   launcher.shared_bytes = context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   load_barrier(launcher);
   load_plan(launcher);
-  load_plan_rail(launcher);
-  load_scatter_fp8_bulk(launcher);
-  load_scatter_fp8_plain(launcher);
-  load_scatter_plain(launcher);
+  load_plan_internode(launcher);
+  load_scatter_fp8_tma(launcher);
+  load_scatter_fp8_vectorized(launcher);
+  load_scatter_vectorized(launcher);
   load_scatter_weighted(launcher);
-  load_sum_plain(launcher);
-  load_sum_bulk(launcher);
-  launcher.bulk = has_bulk = load_scatter_bulk(launcher);
+  load_sum_vectorized(launcher);
+  load_sum_tma(launcher);
+  launcher.tma = has_bulk = load_scatter_tma(launcher);
   // It came with bulk copies. Before CUDA 12.3, a graph cannot hold such a launch.
-  launcher.early = early && has_bulk && CUDART_VERSION >= 12030;
+  launcher.pdl = early && has_bulk && CUDART_VERSION >= 12030;
   for (Last* last : {&eager_, &captured_}) {
     check(cudaEventCreateWithFlags(&last->event, cudaEventDisableTiming), "cudaEventCreate");
   }
@@ -81,14 +81,14 @@ bool Queue::idle() const {
   return true;
 }
 
-bool Queue::await(const News& news, int words, const int64_t* stop) {
+bool Queue::await(const HostCounts& news, int words, const int64_t* stop) {
   // Costs nothing here. After the wait, the device would be idle meanwhile.
   check(record(), "cudaEventRecord");
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
   int arrived = 0;
   do {
     // The acquires pair with the kernels' fences: what they wrote before is visible after.
-    while (__atomic_load_n(news.words + arrived, __ATOMIC_ACQUIRE) >> 32 == news.ticket) {
+    while (__atomic_load_n(news.words + arrived, __ATOMIC_ACQUIRE) >> 32 == news.sequence) {
       if (++arrived == words) return true;
     }
     if (__atomic_load_n(stop, __ATOMIC_ACQUIRE)) return true;

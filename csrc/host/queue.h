@@ -26,7 +26,7 @@ class Queue {
 
   // Waits, for a moment at most, until so many words of news have arrived or `*stop != 0`; returns
   // whether either happened. Throws if the stream has faulted. `stop` is in pinned memory too.
-  bool await(const News& news, int words, const int64_t* stop);
+  bool await(const HostCounts& news, int words, const int64_t* stop);
 
   Launcher launcher{};
   bool has_bulk = false;

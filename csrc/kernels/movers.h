@@ -24,24 +24,24 @@ struct Places {
   Matrix windows;  // in rank 0's window
 
   __host__ __device__ char* of(const Item& item) const {
-    if (item.rank == kLocal) return local.row(item.index);
-    return windows.row(item.index) + item.rank * kWindowStride;
+    if (item.local_rank == kLocal) return local.row(item.index);
+    return windows.row(item.index) + item.local_rank * kWindowStride;
   }
 };
 
 // What a mover adds to the statistics, besides its time.
-struct Meter {
+struct CounterUpdate {
   Counters* counters;  // null for nothing at all
   int calls;
   const int* rows_received;  // or null
 };
 
 // After a failed barrier, a mover fills the caller's results with poison and moves nothing.
-struct Guard {
+struct FailureCheck {
   const uint32_t* failed;  // null if there is no peer to fail
   Span rows;
   Span scalars;
-  Meter meter;
+  CounterUpdate update;
 };
 
 // Mirrored in hybrid_ep/_cuda/structs.py.
@@ -63,13 +63,13 @@ struct Probs {
   int64_t pitch;   // in a bank, bytes from one token's probs to the next's; else 0
   int tokens;
   int columns;
-  int width;
+  int top_k;
   const Range* entries;  // of `origins` and `rows`
-  const int* cells;
-  const int* terms;  // null if no route returns from `by_row`
-  const int* spots;  // each route's place in the window; null if that is its own number
+  const int* routing_indices;
+  const int* sources;       // null if no route returns from `by_row`
+  const int* prob_indices;  // each route's place in the window; null if that is its own number
   const Origin* origins;
-  const int* rows;
+  const int* row_indices;
 };
 
 struct Weights {
@@ -79,7 +79,7 @@ struct Weights {
 
 // The rows that no route fills. All get a zero prob.
 struct Padding {
-  const int* rows;
+  const int* row_indices;
   const int* bounds;  // in `rows`: the start of the padding, that of the unused rows, and their end
   int count;          // a bound; 0 if this launch leaves them alone
   bool zero_unused;
@@ -93,7 +93,7 @@ struct ScatterParams {
   int row_bytes;
   Padding padding;
   Probs probs;
-  Guard guard;
+  FailureCheck check;
 };
 
 // to[item] = the sum of its terms, in fp32 and in the table's order. Weights apply to rows only.
@@ -106,7 +106,7 @@ struct SumParams {
   Type type;
   Weights weights;
   Probs probs;
-  Guard guard;
+  FailureCheck check;
 };
 
 // The backward pass of a weighted sum: scatters each token times the row's weight, and writes
@@ -125,11 +125,11 @@ constexpr int kBlockValues = 128;
 struct Fp8ScatterParams {
   ScatterParams scatter;  // `row_bytes` is that of `out`
   Type type;              // of values before they are quantised, and after they are restored
-  int width;              // values in a token
+  int hidden;             // values in a token
   bool local_is_fp8;      // else a local token is quantised here
-  bool restores;          // `out` is of `type`; else of e4m3, with these scales:
+  bool dequantises;       // `out` is of `type`; else of e4m3, with these scales:
   Matrix scales;
-  Span scales_guard;
+  Span scales_span;
 };
 
 // The widest access, up to 16 bytes, that suits rows of this size in all these matrices.
@@ -141,39 +141,39 @@ inline int common_alignment(int row_bytes, std::initializer_list<Matrix> matrice
   return static_cast<int>(bits & -bits);
 }
 
-void scatter_rows_bulk(const ScatterParams& params, const Launcher& launcher);
-void scatter_rows_plain(const ScatterParams& params, int alignment, const Launcher& launcher);
-void sum_rows_bulk(const SumParams& params, const Launcher& launcher);
-void sum_rows_plain(const SumParams& params, int alignment, const Launcher& launcher);
-bool suits_fp8_bulk(const Fp8ScatterParams& params, const Launcher& launcher);
-void scatter_rows_fp8_bulk(const Fp8ScatterParams& params, const Launcher& launcher);
-void scatter_rows_fp8_plain(const Fp8ScatterParams& params, const Launcher& launcher);
+void scatter_rows_tma(const ScatterParams& params, const Launcher& launcher);
+void scatter_rows_vectorized(const ScatterParams& params, int alignment, const Launcher& launcher);
+void sum_rows_tma(const SumParams& params, const Launcher& launcher);
+void sum_rows_vectorized(const SumParams& params, int alignment, const Launcher& launcher);
+bool suits_fp8_tma(const Fp8ScatterParams& params, const Launcher& launcher);
+void scatter_rows_fp8_tma(const Fp8ScatterParams& params, const Launcher& launcher);
+void scatter_rows_fp8_vectorized(const Fp8ScatterParams& params, const Launcher& launcher);
 void scatter_rows_weighted(const WeightedScatterParams& params, const Launcher& launcher);
 
 inline void scatter_rows(const ScatterParams& p, const Launcher& launcher) {
   const int alignment = common_alignment(p.row_bytes, {p.from.local, p.from.windows, p.out});
-  if (launcher.bulk && alignment == 16 && p.row_bytes > 0) return scatter_rows_bulk(p, launcher);
-  scatter_rows_plain(p, alignment, launcher);
+  if (launcher.tma && alignment == 16 && p.row_bytes > 0) return scatter_rows_tma(p, launcher);
+  scatter_rows_vectorized(p, alignment, launcher);
 }
 
 inline void scatter_rows_fp8(const Fp8ScatterParams& p, const Launcher& launcher) {
-  if (suits_fp8_bulk(p, launcher)) return scatter_rows_fp8_bulk(p, launcher);
-  scatter_rows_fp8_plain(p, launcher);
+  if (suits_fp8_tma(p, launcher)) return scatter_rows_fp8_tma(p, launcher);
+  scatter_rows_fp8_vectorized(p, launcher);
 }
 
 inline void sum_rows(const SumParams& p, const Launcher& launcher) {
   const int alignment = common_alignment(p.row_bytes, {p.rows, p.slots, p.to.local, p.to.windows});
-  if (launcher.bulk && alignment == 16 && p.row_bytes > 0) return sum_rows_bulk(p, launcher);
-  sum_rows_plain(p, alignment, launcher);
+  if (launcher.tma && alignment == 16 && p.row_bytes > 0) return sum_rows_tma(p, launcher);
+  sum_rows_vectorized(p, alignment, launcher);
 }
 
 // Returns whether the code that this card runs was built with bulk copies.
-bool load_scatter_bulk(const Launcher& launcher);
-void load_scatter_fp8_bulk(const Launcher& launcher);
-void load_scatter_fp8_plain(const Launcher& launcher);
-void load_scatter_plain(const Launcher& launcher);
+bool load_scatter_tma(const Launcher& launcher);
+void load_scatter_fp8_tma(const Launcher& launcher);
+void load_scatter_fp8_vectorized(const Launcher& launcher);
+void load_scatter_vectorized(const Launcher& launcher);
 void load_scatter_weighted(const Launcher& launcher);
-void load_sum_bulk(const Launcher& launcher);
-void load_sum_plain(const Launcher& launcher);
+void load_sum_tma(const Launcher& launcher);
+void load_sum_vectorized(const Launcher& launcher);
 
 }  // namespace hybrid_ep

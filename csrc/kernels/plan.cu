@@ -16,12 +16,13 @@ constexpr int kSmallRows = 16 * kPlanThreads;
 
 // After a failure, what lies in the planning region may be rows that a late peer is still reading.
 __device__ bool has_failed(const PlanContext& c) {
-  return !c.alone() && c.at<Control>(c.rank, 0)->failed;
+  return !c.alone() && c.at<Control>(c.local_rank, 0)->failed;
 }
 
 __device__ Handover handover_in_window(const PlanContext& c) {
-  return {c.at<Sizes>(c.rank, c.region.sizes), c.at<Source>(c.rank, c.region.sources),
-          c.at<int>(c.rank, c.region.first_rows), c.at<Gap>(c.rank, c.region.gaps)};
+  return {c.at<Sizes>(c.local_rank, c.region.sizes),
+          c.at<PeerRoutes>(c.local_rank, c.region.peer_routes),
+          c.at<int>(c.local_rank, c.region.first_rows), c.at<Gap>(c.local_rank, c.region.gaps)};
 }
 
 __global__ void __launch_bounds__(kPlanThreads, 1) count_routes_kernel(const PublishParams p) {
@@ -29,9 +30,9 @@ __global__ void __launch_bounds__(kPlanThreads, 1) count_routes_kernel(const Pub
   const PlanContext& c = p.context;
   let_next_kernel_start();
   if (has_failed(c)) return;
-  count_routes(p, counts, c.at<Target>(c.rank, c.region.targets));
+  count_routes(p, counts, c.at<Target>(c.local_rank, c.region.targets));
   const int size = Columns(c).size;
-  int* const mine = c.at<int>(c.rank, c.region.block_counts) + blockIdx.x * size;
+  int* const mine = c.at<int>(c.local_rank, c.region.block_counts) + blockIdx.x * size;
   for (int i = threadIdx.x; i < size; i += blockDim.x) mine[i] = counts[i];
 }
 
@@ -43,7 +44,7 @@ __global__ void __launch_bounds__(kPlanThreads, 1) sort_routes_kernel(const Publ
   if (has_failed(c)) return;
   __shared__ int first_record[kMaxNodeSize + 1];
   start_counters(c, blockIdx.x, gridDim.x, next, first_record);
-  sort_routes(p, next, first_record, c.at<Target>(c.rank, c.region.targets));
+  sort_routes(p, next, first_record, c.at<Target>(c.local_rank, c.region.targets));
 }
 
 __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountParams p) {
@@ -88,7 +89,7 @@ __device__ void publish_small(const PublishParams& p) {
   count_routes(p, counts, targets);
   find_first_records(p.context, counts + columns.routes, first_record);
   // With no earlier block, every counter starts at zero.
-  for (int i = threadIdx.x; i < columns.widest; i += blockDim.x) counts[i] = 0;
+  for (int i = threadIdx.x; i < columns.max_routes; i += blockDim.x) counts[i] = 0;
   __syncthreads();
   sort_routes(p, counts, first_record, targets);
 }
@@ -96,10 +97,10 @@ __device__ void publish_small(const PublishParams& p) {
 // Likewise the destination's.
 __device__ void complete_small(const CountParams& count, const FillParams& fill) {
   __shared__ Sizes sizes;
-  __shared__ Source sources[kMaxNodeSize];
+  __shared__ PeerRoutes peer_routes[kMaxNodeSize];
   extern __shared__ int counts[];
   int* const first_rows = counts + count.context.experts;
-  const Handover handover{&sizes, sources, first_rows,
+  const Handover handover{&sizes, peer_routes, first_rows,
                           reinterpret_cast<Gap*>(first_rows + count.context.experts)};
   count_rows(count, counts, handover);
   __syncthreads();
@@ -108,8 +109,8 @@ __device__ void complete_small(const CountParams& count, const FillParams& fill)
 
 // Enough for either.
 __host__ __device__ int small_shared_bytes(const PlanContext& c) {
-  const int rest = max(kSmallRoutes * int{sizeof(int)}, c.local_experts() * int{sizeof(Gap)});
-  return round_up<int>(2 * Columns(c).size * sizeof(int) + rest, 16);
+  const int scratch = max(kSmallRoutes * int{sizeof(int)}, c.local_experts() * int{sizeof(Gap)});
+  return round_up<int>(2 * Columns(c).size * sizeof(int) + scratch, 16);
 }
 
 __global__ void __launch_bounds__(kPlanThreads, 1) publish_small_kernel(const PublishParams p) {
@@ -128,8 +129,8 @@ __global__ void __launch_bounds__(kPlanThreads, 1) plan_small_kernel(CompletePar
   auto& [publish, count] = p.sizing;
   PlanContext context = publish.context;
   context.windows = shared + small_shared_bytes(context) - context.region.summary;
-  context.rank = context.node = context.rounds = 0;
-  context.ranks = context.nodes = 1;
+  context.local_rank = context.node = context.rounds = 0;
+  context.local_ranks = context.nodes = 1;
   publish.context = count.context = p.fill.context = context;
   publish_small(publish);
   __syncthreads();
@@ -143,13 +144,13 @@ bool is_small(const PlanContext& c, int routes, const Launcher& launcher) {
 }
 
 bool is_small(const PublishParams& p, const Launcher& launcher) {
-  return is_small(p.context, p.routing.tokens * p.routing.width, launcher);
+  return is_small(p.context, p.routing.tokens * p.routing.top_k, launcher);
 }
 
 // Both kernels must have the same grid: a block's counts are for its own share of the tokens.
 int sort_blocks(const Routing& routing, const Launcher& launcher) {
   return launcher.grid(
-      std::min(kMaxSortBlocks, ceil_div(routing.tokens * routing.width, kPlanThreads)));
+      std::min(kMaxSortBlocks, ceil_div(routing.tokens * routing.top_k, kPlanThreads)));
 }
 
 int counts_bytes(const PlanContext& c) { return Columns(c).size * sizeof(int); }
@@ -171,14 +172,12 @@ void count_rows(const SizingParams& params, const Launcher& launcher) {
   if (c.alone() && !is_small(params.publish, launcher)) {
     const int blocks = sort_blocks(params.publish.routing, launcher), bytes = counts_bytes(c);
     launcher.launch(count_routes_kernel, params.publish, blocks, kPlanThreads, bytes);
-    launcher.launch(count_alone_kernel, {params, blocks}, 1, kPlanThreads, bytes, launcher.early);
-    launcher.launch(sort_routes_kernel, params.publish, blocks, kPlanThreads, bytes,
-                    launcher.early);
+    launcher.launch(count_alone_kernel, {params, blocks}, 1, kPlanThreads, bytes, launcher.pdl);
+    launcher.launch(sort_routes_kernel, params.publish, blocks, kPlanThreads, bytes, launcher.pdl);
     return;
   }
   if (c.alone()) publish_routes(params.publish, launcher);
-  launcher.launch(count_rows_kernel, params.count, 1, kCountThreads, counts_bytes(c),
-                  launcher.early);
+  launcher.launch(count_rows_kernel, params.count, 1, kCountThreads, counts_bytes(c), launcher.pdl);
 }
 
 void fill_tables(const FillParams& params, const Launcher& launcher) {
@@ -191,9 +190,9 @@ void complete_plan(const CompleteParams& params, const Launcher& launcher) {
   const auto& [publish, count] = params.sizing;
   const PlanContext& c = count.context;
   // What a rank receives, if the routing is even.
-  const int routes = c.alone() ? publish.routing.tokens * publish.routing.width
-                               : params.fill.space_for_visits / c.ranks * c.top_k;
-  if (c.rounds || !is_small(c, routes, launcher) || count.room.rows > kSmallRows) {
+  const int routes = c.alone() ? publish.routing.tokens * publish.routing.top_k
+                               : params.fill.space_for_tokens / c.local_ranks * c.top_k;
+  if (c.rounds || !is_small(c, routes, launcher) || count.row_layout.num_rows > kSmallRows) {
     count_rows(params.sizing, launcher);
     fill_tables(params.fill, launcher);
   } else if (c.alone()) {

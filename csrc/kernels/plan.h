@@ -19,50 +19,50 @@ struct Routing {
   int id_bytes;      // 2, 4 or 8 for expert ids; 1 for a boolean map
   int tokens;        // 0 if the window is too small
   int columns;
-  int width;  // routes kept for each token
+  int top_k;  // routes kept for each token
   int tokens_wanted;
-  int width_wanted;  // as far as the host knows
+  int top_k_wanted;  // as far as the host knows
 };
 
 // What a routing asks for, even if the window is too small for it.
-struct Demand {
+struct RequiredSize {
   int tokens;
-  int width;       // the most routes of one token
+  int top_k;       // the most routes of one token
   int bad_rank;    // in the group: the lowest with an expert id out of range, or kNoRank
   int64_t bad_id;  // its first such
 };
 
 // One route, as its destination sees it.
 struct alignas(16) Record {
-  int route;            // token * width + column, at the source
-  int place;            // among the source's routes to this expert
-  uint32_t visit : 24;  // among the source's tokens that come to this rank
-  uint32_t slot : 8;    // with a fanout: which of the token's slots is this rank's
-  uint16_t expert;      // among the destination's experts
-  uint16_t fanout;      // on a token's first route to this rank, how many it has; else 0
+  int route;                  // token * width + column, at the source
+  int place;                  // among the source's routes to this expert
+  uint32_t token_index : 24;  // among the source's tokens that come to this rank
+  uint32_t slot : 8;          // with a fanout: which of the token's slots is this rank's
+  uint16_t expert;            // among the destination's experts
+  uint16_t fanout;            // on a token's first route to this rank, how many it has; else 0
 };
 
 // What a source tells every rank.
 struct Summary {
-  Demand demand;
-  int width;                           // routes a token in `Record::route`
+  RequiredSize required;
+  int top_k;                           // routes a token in `Record::route`
   int first_record[kMaxNodeSize + 1];  // where each destination's records start
-  int visits[kMaxNodeSize];            // tokens that go to each destination
+  int tokens_sent[kMaxNodeSize];       // tokens that go to each destination
 };
 
 // Where a round starts among one source's records for one destination.
 struct alignas(8) Mark {
   int record;
-  int visit;
+  int token_index;
 };
 
 // How a rank's rows are laid out. Part of `Request` in hybrid_ep/_tables.py.
-struct Room {
+struct RowLayout {
   int pad_multiple;
-  int rows;             // of a static plan; else -1
+  int num_rows;         // of a static plan; else -1
   int expert_capacity;  // or -1
 
-  __host__ __device__ bool is_static() const { return rows >= 0; }
+  __host__ __device__ bool is_static() const { return num_rows >= 0; }
 };
 
 // Where things start in a plan's tables: the movers' ranges. Each of the first three has an element
@@ -78,51 +78,51 @@ struct Bounds {
 // by `Misrouting` in hybrid_ep/_failure.py.
 struct Misrouting {
   int64_t bad_id;  // an id out of range, or 0
-  int64_t width;   // the routes of a token that had too many, or 0
+  int64_t top_k;   // the routes of a token that had too many, or 0
 };
 
 // From `count_rows` to `fill_tables`, a source each, starting at rank + 1 and ending with this one.
-struct Source {
+struct PeerRoutes {
   int first_record;
   int records;
-  int visits;
-  int width;
+  int tokens_received;
+  int top_k;
 };
 
 // From `count_rows` to `fill_tables`, a local expert each.
 struct Gap {
   int first_row;  // of its padding
-  int rows;
+  int num_rows;
   int before;  // padding rows of earlier experts
   int used;    // rows with padding, of this expert and earlier ones
 };
 
 // From `count_rows` to `fill_tables`.
 struct Sizes {
-  int rows;  // with padding
+  int num_rows;  // with padding
   int entries;
-  int visits;
+  int tokens_received;
   int padding;
 };
 
 // An exact plan's news for the host, in pinned memory: these words, and then each local expert's
 // padded count. Read by `demand` in hybrid_ep/_cuda/planner.py.
-enum NewsWord : int {
+enum HostCountsWord : int {
   kTokensWanted,
-  kWidthWanted,
+  kTopKWanted,
   kBadRank,  // the lowest with an id out of range, or -1
   kBadIdLow,
   kBadIdHigh,
-  kRows,  // with padding
-  kVisits,
-  kNewsWords,
+  kNumRows,  // with padding
+  kTokensReceived,
+  kHostCountsWords,
 };
 
 // Each word has a value in its low half, and the plan's ticket in its high one. So it vouches for
 // itself, and the host need not wait for a fence, which is a trip to its memory and back.
-struct News {
+struct HostCounts {
   uint64_t* words;  // null for a static plan
-  uint32_t ticket;
+  uint32_t sequence;
 };
 
 // The planning region of a window, as byte offsets from the window's start.
@@ -133,25 +133,26 @@ struct PlanRegion {
   int64_t targets;        // Target[routes], of 4 bytes
   int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * ranks + 2]
   int64_t sizes;          // Sizes
-  int64_t sources;        // Source[ranks]
+  int64_t peer_routes;    // Source[ranks]
   int64_t marks;          // Mark[ranks][rounds + 1]; read by peers
   int64_t marks_seen;     // Mark[rounds + 1][sources]
   int64_t first_rows;     // int[ranks][nodes][local experts]
   int64_t gaps;           // Gap[local experts]
   int64_t end;
 
-  PlanRegion(int64_t start, int ranks, int experts, int64_t routes, int64_t rounds) : end(start) {
+  PlanRegion(int64_t start, int local_ranks, int experts, int64_t routes, int64_t rounds)
+      : end(start) {
     summary = take(sizeof(Summary));
     expert_counts = take(sizeof(int) * experts);
     records = take(sizeof(Record) * routes);
     targets = take(sizeof(int) * routes);
-    block_counts = take(sizeof(int) * kMaxSortBlocks * (experts + 2 * ranks + 2));
+    block_counts = take(sizeof(int) * kMaxSortBlocks * (experts + 2 * local_ranks + 2));
     sizes = take(sizeof(Sizes));
-    sources = take(sizeof(Source) * ranks);
-    marks = take(sizeof(Mark) * ranks * (rounds + 1));
-    marks_seen = take(sizeof(Mark) * ranks * (rounds + 1));
+    peer_routes = take(sizeof(PeerRoutes) * local_ranks);
+    marks = take(sizeof(Mark) * local_ranks * (rounds + 1));
+    marks_seen = take(sizeof(Mark) * local_ranks * (rounds + 1));
     first_rows = take(sizeof(int) * experts);
-    gaps = take(sizeof(Gap) * (experts / ranks));
+    gaps = take(sizeof(Gap) * (experts / local_ranks));
   }
 
  private:
@@ -165,38 +166,38 @@ struct PlanRegion {
 // What every planning kernel knows.
 struct PlanContext {
   char* windows;
-  int rank;
-  int ranks;
+  int local_rank;
+  int local_ranks;
   int experts;
   int slots_per_token;
   int node;
   int nodes;
   int rounds;  // 0 in one node; these three are `Banks` in hybrid_ep/_layout.py
   int round_tokens;
-  int bank_rows;
+  int buffer_rows;
   int top_k;
   PlanRegion region;
 
-  __host__ __device__ int local_experts() const { return experts / (ranks * nodes); }
-  __host__ __device__ bool alone() const { return ranks * nodes == 1; }
+  __host__ __device__ int local_experts() const { return experts / (local_ranks * nodes); }
+  __host__ __device__ bool alone() const { return local_ranks * nodes == 1; }
   __host__ __device__ int span() const { return nodes * round_tokens; }
 
   template <typename T>
-  __host__ __device__ T* at(int of_rank, int64_t offset) const {
-    return reinterpret_cast<T*>(windows + of_rank * kWindowStride + offset);
+  __host__ __device__ T* at(int of_local_rank, int64_t offset) const {
+    return reinterpret_cast<T*>(windows + of_local_rank * kWindowStride + offset);
   }
 };
 
 struct PublishParams {
   PlanContext context;
   Routing routing;
-  int* cells;  // out, [tokens, width]: the route's element of `routing`, or -1
-  int* terms;  // out, [tokens, width]: the slots to sum; `fill_tables` adds this rank's rows
+  int* routing_indices;  // out, [tokens, width]: the route's element of `routing`, or -1
+  int* sources;  // out, [tokens, width]: the slots to sum; `fill_tables` adds this rank's rows
 };
 
 struct CountParams {
   PlanContext context;
-  Room room;
+  RowLayout row_layout;
   int64_t* tokens_per_expert;         // out
   int64_t* padded_tokens_per_expert;  // out
   int* expert_offsets;                // out
@@ -204,22 +205,22 @@ struct CountParams {
   Bounds bounds;                      // out
   bool* overflowed;                   // out, for a static plan
   Misrouting* misrouting;             // likewise
-  News news;                          // out
+  HostCounts host_counts;             // out
   Counters* counters;
 };
 
 // It may be launched before the host knows the sizes. If they pass the space, it does nothing.
 struct FillParams {
   PlanContext context;
-  Room room;
+  RowLayout row_layout;
   int space_for_rows;
-  int space_for_visits;
-  int* cells;
-  int* terms;
-  Item* pulls;      // out, [visits]
-  Item* pushes;     // out, [remote visits]
-  Origin* origins;  // out, [entries]
-  int* rows;        // out: each entry's row, then the rows that are padding, then the unused ones
+  int space_for_tokens;
+  int* routing_indices;
+  int* sources;
+  Item* pulls;       // out, [visits]
+  Item* pushes;      // out, [remote visits]
+  Origin* origins;   // out, [entries]
+  int* row_indices;  // out: each entry's row, then the rows that are padding, then the unused ones
 };
 
 // A rank that is alone publishes nothing beforehand, since no barrier follows.

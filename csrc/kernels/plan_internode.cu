@@ -17,69 +17,74 @@ __device__ int others_before(const PlanContext& c, int node, Tokens tokens) {
 }
 
 // Until a route has its spot, that word holds ~expert; for no route, 0.
-__device__ int node_of_spot(int spot, Divider by_node) { return spot < 0 ? by_node(~spot) : -1; }
+__device__ int node_of_route(int prob_index, Divider by_node) {
+  return prob_index < 0 ? by_node(~prob_index) : -1;
+}
 
 // Gives a token's routes to one node their row and spots, and writes them in the letter.
-__device__ void address_token(const SplitParams& p, int token, int node, int row, int16_t* out) {
+__device__ void write_token_routes(const SplitParams& p, int token, int node, int row,
+                                   int16_t* out) {
   const PlanContext& c = p.context;
-  const int width = p.routing.width, local_experts = c.local_experts();
-  const Divider by_node(local_experts * c.ranks), by_rank(local_experts);
+  const int top_k = p.routing.top_k, local_experts = c.local_experts();
+  const Divider by_node(local_experts * c.local_ranks), by_rank(local_experts);
   int column = 0;
-  for (int route = token * width; route < (token + 1) * width; ++route) {
-    const int spot = p.spots[route];
-    if (node_of_spot(spot, by_node) != node) continue;
-    const int rank = by_rank(~spot), position = rank - node * c.ranks;
-    out[column] = (position * c.nodes + c.node) * local_experts + ~spot - rank * local_experts;
-    if (column == 0) p.terms[route] = row;
-    p.spots[route] = row * width + column++;
+  for (int route = token * top_k; route < (token + 1) * top_k; ++route) {
+    const int prob_index = p.prob_indices[route];
+    if (node_of_route(prob_index, by_node) != node) continue;
+    const int rank = by_rank(~prob_index), local_rank = rank - node * c.local_ranks;
+    out[column] =
+        (local_rank * c.nodes + c.node) * local_experts + ~prob_index - rank * local_experts;
+    if (column == 0) p.sources[route] = row;
+    p.prob_indices[route] = row * top_k + column++;
   }
-  for (; column < width; ++column) out[column] = -1;
+  for (; column < top_k; ++column) out[column] = -1;
 }
 
 // A block for each round, and a thread for each token.
 __global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const SplitParams p) {
   __shared__ int totals[kMaxNodes], first_rows[kMaxNodes], before[kPlanThreads / 32][kMaxNodes];
-  __shared__ int widest, bad;
+  __shared__ int max_routes, bad;
   const PlanContext& c = p.context;
-  const int width = p.routing.width, my_node = threadIdx.x;
-  const Divider by_node(c.local_experts() * c.ranks);
+  const int top_k = p.routing.top_k, my_node = threadIdx.x;
+  const Divider by_node(c.local_experts() * c.local_ranks);
   for (int round = blockIdx.x; round < c.rounds; round += gridDim.x) {
     const int first = round * c.round_tokens, end = min(first + c.round_tokens, p.routing.tokens);
     if (my_node < c.nodes) totals[my_node] = 0;
-    if (threadIdx.x == 0) widest = bad = 0;
+    if (threadIdx.x == 0) max_routes = bad = 0;
     __syncthreads();
 
     for (int token = first + threadIdx.x; token < end; token += blockDim.x) {
       BitSet nodes;
-      const auto keep = [&](int route, int expert, int cell) {
-        p.cells[token * width + route] = cell - first * p.routing.columns;
-        p.spots[token * width + route] = ~expert;
+      const auto keep = [&](int route, int expert, int routing_index) {
+        p.routing_indices[token * top_k + route] = routing_index - first * p.routing.columns;
+        p.prob_indices[token * top_k + route] = ~expert;
         if (nodes.add(by_node(expert))) atomicAdd(&totals[by_node(expert)], 1);
       };
-      const int routes = read_token(p.routing, c.experts, token, &widest, &bad, keep);
-      for (int route = 0; route < width; ++route) {
-        p.terms[token * width + route] = kNoTerm;
+      const int routes = read_token(p.routing, c.experts, token, &max_routes, &bad, keep);
+      for (int route = 0; route < top_k; ++route) {
+        p.sources[token * top_k + route] = kNoSource;
         if (route >= routes)
-          p.cells[token * width + route] = -1, p.spots[token * width + route] = 0;
+          p.routing_indices[token * top_k + route] = -1, p.prob_indices[token * top_k + route] = 0;
       }
     }
     __syncthreads();
 
     int numbered = 0;  // of `my_node`'s tokens
     if (my_node < c.nodes) {
-      const int rank = c.node * c.ranks + c.rank;
-      p.letters.parcel(my_node, round) = {demand_of(p.routing, rank, widest, bad), totals[my_node]};
+      const int rank = c.node * c.local_ranks + c.local_rank;
+      p.metadata.header(my_node, round) = {required_size(p.routing, rank, max_routes, bad),
+                                           totals[my_node]};
       // As `Banks` in hybrid_ep/_layout.py.
-      const int packed = 2 * c.bank_rows + others_before(c, my_node, [&](int n) {
-                           return p.is_static ? c.round_tokens : totals[n];
-                         });
-      first_rows[my_node] = round % 2 * c.bank_rows + (my_node == c.node ? 0 : packed);
+      const int send_row = 2 * c.buffer_rows + others_before(c, my_node, [&](int n) {
+                             return p.is_static ? c.round_tokens : totals[n];
+                           });
+      first_rows[my_node] = round % 2 * c.buffer_rows + (my_node == c.node ? 0 : send_row);
     }
     for (int batch = first; batch < end; batch += blockDim.x) {
       const int token = batch + threadIdx.x;
       BitSet nodes;
-      for (int route = 0; token < end && route < width; ++route) {
-        const int node = node_of_spot(p.spots[token * width + route], by_node);
+      for (int route = 0; token < end && route < top_k; ++route) {
+        const int node = node_of_route(p.prob_indices[token * top_k + route], by_node);
         if (node >= 0) nodes.add(node);
       }
       for (int node = 0; node < c.nodes; ++node) {
@@ -97,8 +102,8 @@ __global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const Spl
         const uint32_t lanes = __ballot_sync(kAllLanes, nodes.has(node));
         if (!nodes.has(node)) continue;
         const int number = before[warp_id()][node] + __popc(lanes & lanes_below());
-        address_token(p, token, node, first_rows[node] + number,
-                      p.letters.routes(node, c.rounds) + (first + number) * width);
+        write_token_routes(p, token, node, first_rows[node] + number,
+                           p.metadata.routes(node, c.rounds) + (first + number) * top_k);
       }
       __syncthreads();
     }
@@ -111,29 +116,29 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
   __shared__ int sizes[kMaxNodes];
   const PlanContext& c = p.context;
   // After a failure the letters hold anything.
-  if (c.at<Control>(c.rank, 0)->failed) return;
+  if (c.at<Control>(c.local_rank, 0)->failed) return;
   for (int part = blockIdx.x; part < c.rounds * c.nodes; part += gridDim.x) {
     const int round = part / c.nodes, node = part % c.nodes;
-    if (threadIdx.x < c.nodes) sizes[threadIdx.x] = p.received.parcel(threadIdx.x, round).tokens;
+    if (threadIdx.x < c.nodes) sizes[threadIdx.x] = p.received.header(threadIdx.x, round).tokens;
     __syncthreads();
     const auto size = [&](int of) { return p.sizes ? sizes[of] : c.round_tokens; };
     const bool own = node == c.node;
     const int before = own ? 0 : size(c.node) + others_before(c, node, size);
     const int total = size(c.node) + others_before(c, c.nodes, size);
     // Each letter also clears as many tokens as it is short of.
-    const int turn = own ? 0 : node + (node < c.node);
+    const int part_index = own ? 0 : node + (node < c.node);
     const int first_cleared =
-        p.sizes ? total + turn * c.round_tokens - before - sizes[node] : before;
+        p.sizes ? total + part_index * c.round_tokens - before - sizes[node] : before;
 
     const int16_t* const from =
-        p.received.routes(node, c.rounds) + round * c.round_tokens * p.width;
-    int16_t* const to = p.routing + round * c.span() * p.width;
-    for (int i = threadIdx.x; i < c.round_tokens * p.width; i += blockDim.x) {
-      const bool routed = i < sizes[node] * p.width;
-      to[(routed ? before : first_cleared) * p.width + i] = routed ? from[i] : -1;
+        p.received.routes(node, c.rounds) + round * c.round_tokens * p.top_k;
+    int16_t* const to = p.routing + round * c.span() * p.top_k;
+    for (int i = threadIdx.x; i < c.round_tokens * p.top_k; i += blockDim.x) {
+      const bool routed = i < sizes[node] * p.top_k;
+      to[(routed ? before : first_cleared) * p.top_k + i] = routed ? from[i] : -1;
     }
     if (threadIdx.x == 0 && p.sizes) {
-      p.sizes[2 * round * c.nodes + node] = p.sent.parcel(node, round).tokens;
+      p.sizes[2 * round * c.nodes + node] = p.sent.header(node, round).tokens;
       p.sizes[(2 * round + 1) * c.nodes + node] = sizes[node];
     }
     __syncthreads();
@@ -141,35 +146,38 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
 }
 
 // By one block.
-__device__ void merge_demands(const MarkParams& p, Demand& result) {
-  __shared__ int tokens, width, first_bad;
+__device__ void merge_required_sizes(const MarkParams& p, RequiredSize& result) {
+  __shared__ int tokens, top_k, first_bad;
   const PlanContext& c = p.context;
-  const auto demand = [&](int i) { return p.received.parcel(i / c.rounds, i % c.rounds).demand; };
-  if (threadIdx.x == 0) tokens = width = 0, first_bad = INT_MAX;
+  const auto required_at = [&](int i) {
+    return p.received.header(i / c.rounds, i % c.rounds).required;
+  };
+  if (threadIdx.x == 0) tokens = top_k = 0, first_bad = INT_MAX;
   __syncthreads();
   for (int i = threadIdx.x; i < c.nodes * c.rounds; i += blockDim.x) {
     if (p.is_static && i / c.rounds != c.node) continue;
-    const Demand theirs = demand(i);
+    const RequiredSize theirs = required_at(i);
     atomicMax(&tokens, theirs.tokens);
-    atomicMax(&width, theirs.width);
+    atomicMax(&top_k, theirs.top_k);
     if (theirs.bad_rank != kNoRank) atomicMin(&first_bad, i);
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  const Demand worst = demand(first_bad == INT_MAX ? c.node * c.rounds : first_bad);
-  result = {tokens, width, worst.bad_rank, worst.bad_id};
+  const RequiredSize worst = required_at(first_bad == INT_MAX ? c.node * c.rounds : first_bad);
+  result = {tokens, top_k, worst.bad_rank, worst.bad_id};
 }
 
 // A thread for each start of a round in each destination's records.
 __global__ void __launch_bounds__(kThreads) mark_rounds_kernel(const MarkParams p) {
   const PlanContext& c = p.context;
-  if (c.at<Control>(c.rank, 0)->failed) return;
-  Summary& summary = *c.at<Summary>(c.rank, c.region.summary);
-  for (int i = grid_thread_id(); i < c.ranks * (c.rounds + 1); i += grid_threads()) {
-    const int rank = i / (c.rounds + 1), first_route = i % (c.rounds + 1) * c.span() * p.width;
+  if (c.at<Control>(c.local_rank, 0)->failed) return;
+  Summary& summary = *c.at<Summary>(c.local_rank, c.region.summary);
+  for (int i = grid_thread_id(); i < c.local_ranks * (c.rounds + 1); i += grid_threads()) {
+    const int local_rank = i / (c.rounds + 1),
+              first_route = i % (c.rounds + 1) * c.span() * p.top_k;
     const Record* const records =
-        c.at<Record>(c.rank, c.region.records) + summary.first_record[rank];
-    const int count = summary.first_record[rank + 1] - summary.first_record[rank];
+        c.at<Record>(c.local_rank, c.region.records) + summary.first_record[local_rank];
+    const int count = summary.first_record[local_rank + 1] - summary.first_record[local_rank];
     int low = 0;
     for (int high = count; low < high;) {
       const int middle = low + (high - low) / 2;
@@ -179,10 +187,11 @@ __global__ void __launch_bounds__(kThreads) mark_rounds_kernel(const MarkParams 
         high = middle;
       }
     }
-    const int visit = low < count ? static_cast<int>(records[low].visit) : summary.visits[rank];
-    c.at<Mark>(c.rank, c.region.marks)[i] = {low, visit};
+    const int token_index =
+        low < count ? static_cast<int>(records[low].token_index) : summary.tokens_sent[local_rank];
+    c.at<Mark>(c.local_rank, c.region.marks)[i] = {low, token_index};
   }
-  if (blockIdx.x == gridDim.x - 1) merge_demands(p, summary.demand);
+  if (blockIdx.x == gridDim.x - 1) merge_required_sizes(p, summary.required);
 }
 
 }  // namespace
@@ -200,11 +209,11 @@ void join_routes(const JoinParams& params, const Launcher& launcher) {
 
 void mark_rounds(const MarkParams& params, const Launcher& launcher) {
   const PlanContext& c = params.context;
-  launcher.launch(mark_rounds_kernel, params, ceil_div(c.ranks * (c.rounds + 1), kThreads),
+  launcher.launch(mark_rounds_kernel, params, ceil_div(c.local_ranks * (c.rounds + 1), kThreads),
                   kThreads);
 }
 
-void load_plan_rail(const Launcher& launcher) {
+void load_plan_internode(const Launcher& launcher) {
   launcher.load(split_routes_kernel);
   launcher.load(join_routes_kernel);
   launcher.load(mark_rounds_kernel);

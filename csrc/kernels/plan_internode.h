@@ -17,52 +17,54 @@
 namespace hybrid_ep {
 
 // One round's part of a letter's head.
-struct Parcel {
-  Demand demand;  // of the sender, as far as this round's tokens show it
+struct RoundHeader {
+  RequiredSize required;  // of the sender, as far as this round's tokens show it
   int tokens;
 };
 
 // A letter for each node: Parcel[rounds], then int16[rounds][round_tokens][width].
-struct Letters {
+struct RoutingMetadata {
   char* data;
   int64_t bytes;  // of one
 
-  __device__ Parcel& parcel(int node, int round) const {
-    return reinterpret_cast<Parcel*>(data + node * bytes)[round];
+  __device__ RoundHeader& header(int node, int round) const {
+    return reinterpret_cast<RoundHeader*>(data + node * bytes)[round];
   }
   __device__ int16_t* routes(int node, int rounds) const {
-    return reinterpret_cast<int16_t*>(data + node * bytes + rounds * sizeof(Parcel));
+    return reinterpret_cast<int16_t*>(data + node * bytes + rounds * sizeof(RoundHeader));
   }
 };
 
-inline int64_t letter_bytes(int64_t rounds, int64_t round_tokens, int64_t width) {
-  return round_up<int64_t>(rounds * (sizeof(Parcel) + round_tokens * width * sizeof(int16_t)), 16);
+inline int64_t metadata_bytes(int64_t rounds, int64_t round_tokens, int64_t top_k) {
+  return round_up<int64_t>(rounds * (sizeof(RoundHeader) + round_tokens * top_k * sizeof(int16_t)),
+                           16);
 }
 
 struct SplitParams {
   PlanContext context;
   Routing routing;
-  Letters letters;  // out
+  RoutingMetadata metadata;  // out
   bool is_static;
   // Out, [tokens, width]. Rows are those of the window, and cells count from the round's first.
-  int* cells;  // the route's element of the routing, or -1
-  int* terms;  // on a token's first route to a node, its row in the banks; else kNoTerm
-  int* spots;  // where the route's prob lies: that row * width + its column in the row's tail
+  int* routing_indices;  // the route's element of the routing, or -1
+  int* sources;          // on a token's first route to a node, its row in the banks; else kNoTerm
+  int*
+      prob_indices;  // where the route's prob lies: that row * width + its column in the row's tail
 };
 
 struct JoinParams {
   PlanContext context;
-  Letters sent;
-  Letters received;
-  int width;
+  RoutingMetadata sent;
+  RoutingMetadata received;
+  int top_k;
   int16_t* routing;  // out, [rounds * span, width]
   int* sizes;        // out, pinned, [rounds][sent, received][nodes]: tokens; null if static
 };
 
 struct MarkParams {
   PlanContext context;
-  Letters received;
-  int width;
+  RoutingMetadata received;
+  int top_k;
   bool is_static;
 };
 
@@ -72,6 +74,6 @@ void join_routes(const JoinParams& params, const Launcher& launcher);
 // plan, only this rank's.
 void mark_rounds(const MarkParams& params, const Launcher& launcher);
 
-void load_plan_rail(const Launcher& launcher);
+void load_plan_internode(const Launcher& launcher);
 
 }  // namespace hybrid_ep

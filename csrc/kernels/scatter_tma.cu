@@ -12,22 +12,22 @@ constexpr int kStaticSharedBytes = 1024;
 struct Params {
   ScatterParams scatter;
   Chunking chunking;
-  int teams;  // a warp splits into this many teams of lanes, each with a stage of its own
+  int subwarps;  // a warp splits into this many teams of lanes, each with a stage of its own
 };
 
-__global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const Params params) {
-#if HYBRID_EP_HAS_BULK_COPY
+__global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_tma_kernel(const Params params) {
+#if HYBRID_EP_HAS_TMA
   extern __shared__ __align__(128) char stages[];
   __shared__ uint64_t barriers[kMaxWarps];
   const ScatterParams& p = params.scatter;
   const Chunking& chunking = params.chunking;
-  const int team_size = 32 / params.teams;
-  const int team = lane_id() / team_size, member = lane_id() % team_size;
+  const int subwarp_size = 32 / params.subwarps;
+  const int subwarp = lane_id() / subwarp_size, subwarp_lane = lane_id() % subwarp_size;
   const uint32_t stage =
-      shared_address(stages) + (warp_id() * params.teams + team) * chunking.chunk_bytes;
+      shared_address(stages) + (warp_id() * params.subwarps + subwarp) * chunking.chunk_bytes;
   const SharedBarrier loaded{shared_address(&barriers[warp_id()])};
 
-  if (lane_id() == 0) loaded.init(params.teams);
+  if (lane_id() == 0) loaded.init(params.subwarps);
   // Orders the barrier's set-up before bulk copies.
   fence_shared_proxy();
   __syncwarp();
@@ -36,58 +36,59 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_bulk_kernel(const P
   let_next_kernel_start();
   // Likewise the ordinary writes of earlier kernels.
   fence_global_proxy();
-  const Stopwatch stopwatch(p.guard.meter);
+  const Stopwatch stopwatch(p.check.update);
   const Table table = resolve(p.table);
-  const uint32_t units = chunking.units(table), stride = grid_warps() * params.teams;
-  uint32_t unit = team * grid_warps() + grid_warp_id();
+  const uint32_t units = chunking.units(table), stride = grid_warps() * params.subwarps;
+  uint32_t unit = subwarp * grid_warps() + grid_warp_id();
   Item item = load_item(table, chunking.item(unit));
-  if (poison_if_failed(p.guard)) return;
+  if (poison_if_failed(p.check)) return;
 
   // The warp goes on while its first team has work.
-  const auto has_work = [&] { return unit - team * grid_warps() < units; };
-  for (uint32_t lap = 0; lap == 0 || has_work(); ++lap, unit += stride) {
+  const auto has_work = [&] { return unit - subwarp * grid_warps() < units; };
+  for (uint32_t iteration = 0; iteration == 0 || has_work(); ++iteration, unit += stride) {
     if (has_work()) {
       const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
-      if (member == 0 && item.count) bulk_load(stage, p.from.of(item) + offset, bytes, loaded);
-      if (member == 0 && !item.count) loaded.arrive();
+      if (subwarp_lane == 0 && item.count) tma_load(stage, p.from.of(item) + offset, bytes, loaded);
+      if (subwarp_lane == 0 && !item.count) loaded.arrive();
       // Both lookups overlap the load.
-      int row = load_entry(table, item, member);
+      int row = load_entry(table, item, subwarp_lane);
       const Item next = load_item(table, chunking.item(unit + stride));
-      loaded.wait(lap % 2);
-      for (int i = member; i < item.count; row = load_entry(table, item, i += team_size)) {
-        if (row != kNoTerm) bulk_store(p.out.row(row) + offset, stage, bytes);
+      loaded.wait(iteration % 2);
+      for (int i = subwarp_lane; i < item.count; row = load_entry(table, item, i += subwarp_size)) {
+        if (row != kNoSource) tma_store(p.out.row(row) + offset, stage, bytes);
       }
       item = next;
     }
     // Their chains of lookups overlap the first stores.
-    if (lap == 0) scatter_side_jobs<16>(p);
+    if (iteration == 0) scatter_side_jobs<16>(p);
     // Every lane's stores must have read the stage before the next load overwrites it.
-    wait_bulk_stores_read();
+    wait_tma_stores_read();
     __syncwarp();
   }
   // The barrier that follows vouches for these writes: finish them, and order them before it.
-  wait_bulk_stores_written();
+  wait_tma_stores_written();
   fence_global_proxy();
 #endif
 }
 
 }  // namespace
 
-void scatter_rows_bulk(const ScatterParams& p, const Launcher& launcher) {
+void scatter_rows_tma(const ScatterParams& p, const Launcher& launcher) {
   const Chunking chunking(p.row_bytes, kMaxChunkBytes, 128);
   // Fill the SM's shared memory with loads in flight, whatever the row's width. Local memory would
   // do with less; a peer's latency does not.
   const int budget = launcher.shared_bytes - kStaticSharedBytes;
-  int teams = 1;
-  while (teams < 32 && kMaxWarps * teams * chunking.chunk_bytes < budget * 7 / 8) teams *= 2;
-  const int warps = std::min(kMaxWarps, budget / (teams * chunking.chunk_bytes));
-  launcher.launch(scatter_bulk_kernel, Params{p, chunking, teams},
+  int subwarps = 1;
+  while (subwarps < 32 && kMaxWarps * subwarps * chunking.chunk_bytes < budget * 7 / 8)
+    subwarps *= 2;
+  const int warps = std::min(kMaxWarps, budget / (subwarps * chunking.chunk_bytes));
+  launcher.launch(scatter_tma_kernel, Params{p, chunking, subwarps},
                   chunking.most_units(p.table) + p.padding.count, warps * 32,
-                  warps * teams * chunking.chunk_bytes, launcher.early);
+                  warps * subwarps * chunking.chunk_bytes, launcher.pdl);
 }
 
-bool load_scatter_bulk(const Launcher& launcher) {
-  return launcher.load(scatter_bulk_kernel).ptxVersion >= 90;
+bool load_scatter_tma(const Launcher& launcher) {
+  return launcher.load(scatter_tma_kernel).ptxVersion >= 90;
 }
 
 }  // namespace hybrid_ep

@@ -8,9 +8,9 @@ constexpr int kThreads = 768;
 constexpr int kWords = 12;
 
 template <int kBytes>
-__global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const ScatterParams p) {
-  const Stopwatch stopwatch(p.guard.meter);
-  if (poison_if_failed(p.guard)) return;
+__global__ void __launch_bounds__(kThreads, 1) scatter_vectorized_kernel(const ScatterParams p) {
+  const Stopwatch stopwatch(p.check.update);
+  if (poison_if_failed(p.check)) return;
   scatter_side_jobs<kBytes>(p);
   const Table table = resolve(p.table);
   const Chunking chunking(p.row_bytes, Chunk<kBytes, kWords>::kMaxBytes, 32 * kBytes);
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const Scatte
     chunk.load(p.from.of(item) + offset, bytes);
     for (int first = 0; first < item.count; first += 32) {
       const int row = load_entry(table, item, first + lane_id());
-      for (uint32_t left = __ballot_sync(kAllLanes, row != kNoTerm); left; left &= left - 1) {
+      for (uint32_t left = __ballot_sync(kAllLanes, row != kNoSource); left; left &= left - 1) {
         chunk.store(p.out.row(__shfl_sync(kAllLanes, row, __ffs(left) - 1)) + offset, bytes);
       }
     }
@@ -29,19 +29,19 @@ __global__ void __launch_bounds__(kThreads, 1) scatter_plain_kernel(const Scatte
 }
 
 Kernel<ScatterParams> kernel_for(int alignment) {
-  if (alignment == 16) return scatter_plain_kernel<16>;
-  if (alignment == 8) return scatter_plain_kernel<8>;
-  if (alignment == 4) return scatter_plain_kernel<4>;
-  return alignment == 2 ? scatter_plain_kernel<2> : scatter_plain_kernel<1>;
+  if (alignment == 16) return scatter_vectorized_kernel<16>;
+  if (alignment == 8) return scatter_vectorized_kernel<8>;
+  if (alignment == 4) return scatter_vectorized_kernel<4>;
+  return alignment == 2 ? scatter_vectorized_kernel<2> : scatter_vectorized_kernel<1>;
 }
 
 }  // namespace
 
-void scatter_rows_plain(const ScatterParams& p, int alignment, const Launcher& launcher) {
+void scatter_rows_vectorized(const ScatterParams& p, int alignment, const Launcher& launcher) {
   launcher.launch(kernel_for(alignment), p, int64_t{p.table.count} + p.padding.count, kThreads);
 }
 
-void load_scatter_plain(const Launcher& launcher) {
+void load_scatter_vectorized(const Launcher& launcher) {
   for (int alignment : {1, 2, 4, 8, 16}) launcher.load(kernel_for(alignment));
 }
 

@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   using Part = Chunk<kBytes, kWords>;
   extern __shared__ __align__(16) char shared[];
   const ScatterParams& p = params.scatter;
-  const Stopwatch stopwatch(p.guard.meter);
-  if (poison_if_failed(p.guard)) return;
+  const Stopwatch stopwatch(p.check.update);
+  if (poison_if_failed(p.check)) return;
   const Table table = resolve(p.table);
   TokenStream<kBytes> tokens(p, table, shared);
   const Weights& dots = params.dots;
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
         for (int i = 0; i < min(32, item.count - first); ++i) {
           const int row = __shfl_sync(kAllLanes, my_row, i);
           const float weight = __shfl_sync(kAllLanes, my_weight, i);
-          if (row == kNoTerm) continue;
+          if (row == kNoSource) continue;
           Part part;
           part.load(params.rows.row(row) + offset, dots.data ? bytes : 0);
           float dot = 0;

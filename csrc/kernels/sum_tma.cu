@@ -7,8 +7,8 @@ namespace hybrid_ep {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kMaxAdders = 4;  // warps of one pipeline
-constexpr int kMaxWords = 8;   // of 16 bytes, that one thread adds of a chunk
+constexpr int kMaxConsumers = 4;  // warps of one pipeline
+constexpr int kMaxWords = 8;      // of 16 bytes, that one thread adds of a chunk
 constexpr int kWarpWordBytes = 32 * 16;
 constexpr int kMaxStages = 128;  // of the whole block
 constexpr int kStaticSharedBytes = 4096;
@@ -17,16 +17,16 @@ struct Params {
   SumParams sum;
   Chunking chunking;
   int pipelines;
-  int adders;
+  int consumers;
   int words;
   int stages;       // of one pipeline
   int stage_bytes;  // what the adders cover, which may be more than a chunk
 };
 
-#if HYBRID_EP_HAS_BULK_COPY
+#if HYBRID_EP_HAS_TMA
 
 // What the loader tells the adders about a stage.
-struct Label {
+struct StageHeader {
   char* out;  // where the sum goes, on its last term; else null
   float weight;
   int16_t words;   // of the chunk
@@ -34,11 +34,11 @@ struct Label {
 };
 
 struct alignas(16) Stage {
-  Label label;
+  StageHeader header;
   uint64_t full;
   uint64_t empty;
 };
-static_assert(sizeof(Label) == 16 && sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
+static_assert(sizeof(StageHeader) == 16 && sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
 
 // One warp's position in its pipeline's ring, as addresses in shared memory.
 struct Ring {
@@ -54,17 +54,17 @@ struct Ring {
   __device__ SharedBarrier full() const { return {stage() + uint32_t{offsetof(Stage, full)}}; }
   __device__ SharedBarrier empty() const { return {stage() + uint32_t{offsetof(Stage, empty)}}; }
 
-  __device__ void write(Label label) const {
+  __device__ void write(StageHeader header) const {
     uint4 word;
-    memcpy(&word, &label, sizeof(label));
+    memcpy(&word, &header, sizeof(header));
     store_shared(stage(), word);
   }
 
-  __device__ Label read() const {
+  __device__ StageHeader read() const {
     const uint4 word = load_shared(stage());
-    Label label;
-    memcpy(&label, &word, sizeof(label));
-    return label;
+    StageHeader header;
+    memcpy(&header, &word, sizeof(header));
+    return header;
   }
 
   __device__ void advance() {
@@ -72,8 +72,8 @@ struct Ring {
   }
 };
 
-__device__ void load_terms(const Params& params, const Table& table, Ring ring, uint32_t unit,
-                           uint32_t stride) {
+__device__ void load_sources(const Params& params, const Table& table, Ring ring, uint32_t unit,
+                             uint32_t stride) {
   const SumParams& p = params.sum;
   const Chunking& chunking = params.chunking;
   const auto item_at = [&](int ahead) {
@@ -82,33 +82,34 @@ __device__ void load_terms(const Params& params, const Table& table, Ring ring, 
   // An item leads to its terms, and a term to its weight. Each lookup runs one unit further ahead
   // than the one that needs it, so the loop never waits for a chain of them.
   Item item = item_at(0), item1 = item_at(1), item2 = item_at(2);
-  int term = load_entry(table, item, lane_id()), term1 = load_entry(table, item1, lane_id());
-  RawWeight raw_weight(p.weights, term);
+  int source = load_entry(table, item, lane_id()), source1 = load_entry(table, item1, lane_id());
+  RawWeight raw_weight(p.weights, source);
 
   for (; unit < chunking.units(table); unit += stride) {
     const Item item3 = item_at(3);
-    const int term2 = load_entry(table, item2, lane_id());
-    const RawWeight raw_weight1(p.weights, term1);
+    const int source2 = load_entry(table, item2, lane_id());
+    const RawWeight raw_weight1(p.weights, source1);
     const int offset = chunking.offset(unit), bytes = chunking.bytes(unit);
     char* const out = p.to.of(item) + offset;
 
     for (int first = 0;;) {
       const bool last_batch = first + 32 >= item.count;
-      const float weight = raw_weight.value(p.weights, term);
-      const char* const from = term_address(p, term) + offset;
-      const uint32_t live = __ballot_sync(kAllLanes, term != kNoTerm);
+      const float weight = raw_weight.value(p.weights, source);
+      const char* const from = source_address(p, source) + offset;
+      const uint32_t live = __ballot_sync(kAllLanes, source != kNoSource);
       // With no term at all, one empty stage still goes round: it may have a sum to end.
-      const uint32_t senders = live ? live : 1;
-      const int turns = __popc(senders);
-      const int my_turn = senders >> lane_id() & 1 ? __popc(senders & lanes_below()) : -1;
-      const Label label{last_batch && my_turn == turns - 1 ? out : nullptr, weight,
-                        static_cast<int16_t>(bytes / 16), live != 0};
+      const uint32_t issuing_lanes = live ? live : 1;
+      const int turns = __popc(issuing_lanes);
+      const int my_turn =
+          issuing_lanes >> lane_id() & 1 ? __popc(issuing_lanes & lanes_below()) : -1;
+      const StageHeader header{last_batch && my_turn == turns - 1 ? out : nullptr, weight,
+                               static_cast<int16_t>(bytes / 16), live != 0};
       for (int turn = 0; turn < turns; ++turn, ring.advance()) {
         if (turn == my_turn) {
           ring.empty().wait(ring.parity ^ 1);
-          ring.write(label);
+          ring.write(header);
           if (live) {
-            bulk_load(ring.chunk(), from, bytes, ring.full());
+            tma_load(ring.chunk(), from, bytes, ring.full());
           } else {
             ring.full().arrive();
           }
@@ -118,11 +119,11 @@ __device__ void load_terms(const Params& params, const Table& table, Ring ring, 
       }
       if (last_batch) break;
       first += 32;
-      term = load_entry(table, item, first + lane_id());
-      raw_weight = RawWeight(p.weights, term);
+      source = load_entry(table, item, first + lane_id());
+      raw_weight = RawWeight(p.weights, source);
     }
     item = item1, item1 = item2, item2 = item3;
-    term = term1, term1 = term2;
+    source = source1, source1 = source2;
     raw_weight = raw_weight1;
   }
 }
@@ -130,15 +131,16 @@ __device__ void load_terms(const Params& params, const Table& table, Ring ring, 
 // The count of words is a constant because tests and branches in this loop, not memory, would
 // otherwise set the speed of an SM.
 template <Type kType, int kWords>
-__device__ void add_terms(uint32_t units, Ring ring, uint32_t unit, uint32_t stride, int adder) {
-  const int first_word = adder * kWords * 32 + lane_id();
+__device__ void add_sources(uint32_t units, Ring ring, uint32_t unit, uint32_t stride,
+                            int consumer) {
+  const int first_word = consumer * kWords * 32 + lane_id();
   ring.chunks += first_word * 16;
   for (; unit < units; unit += stride) {
     Vector<kType, 16> sums[kWords] = {};
-    Label label;
+    StageHeader header;
     do {
       ring.full().wait(ring.parity);
-      label = ring.read();
+      header = ring.read();
       // A word past the chunk's end holds anything, but its sum is never stored.
       uint4 words[kWords];
 #pragma unroll
@@ -148,16 +150,16 @@ __device__ void add_terms(uint32_t units, Ring ring, uint32_t unit, uint32_t str
       // Each lane for itself: racecheck does not let one lane's arrival speak for its warp.
       ring.empty().arrive();
       // Only now: with few SMs, the time that a stage takes to go round sets the speed.
-      if (label.loaded) {
+      if (header.loaded) {
 #pragma unroll
-        for (int i = 0; i < kWords; ++i) sums[i].add(words[i], label.weight);
+        for (int i = 0; i < kWords; ++i) sums[i].add(words[i], header.weight);
       }
       ring.advance();
-    } while (!label.out);
-    uint4* const out = reinterpret_cast<uint4*>(label.out) + first_word;
+    } while (!header.out);
+    uint4* const out = reinterpret_cast<uint4*>(header.out) + first_word;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      if (first_word + i * 32 < label.words) store_global(out + i * 32, sums[i].pack());
+      if (first_word + i * 32 < header.words) store_global(out + i * 32, sums[i].pack());
     }
   }
 }
@@ -165,8 +167,8 @@ __device__ void add_terms(uint32_t units, Ring ring, uint32_t unit, uint32_t str
 #endif
 
 template <Type kType>
-__global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Params params) {
-#if HYBRID_EP_HAS_BULK_COPY
+__global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_tma_kernel(const Params params) {
+#if HYBRID_EP_HAS_TMA
   extern __shared__ __align__(128) char chunks[];
   __shared__ Stage stages[kMaxStages];
   const SumParams& p = params.sum;
@@ -174,72 +176,72 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_bulk_kernel(const Param
                  params.pipelines * params.stages, static_cast<int>(threadIdx.x)};
   if (all.index < all.size) {
     all.full().init(1);
-    all.empty().init(params.adders * 32);
+    all.empty().init(params.consumers * 32);
   }
   // Orders the barriers' set-up before bulk copies.
   fence_shared_proxy();
   wait_for_previous_kernel();
   // Likewise the ordinary writes of earlier kernels.
   fence_global_proxy();
-  const Stopwatch stopwatch(p.guard.meter);
+  const Stopwatch stopwatch(p.check.update);
   const Table table = resolve(p.table);
-  if (poison_if_failed(p.guard)) return;
+  if (poison_if_failed(p.check)) return;
   clear_probs(p.probs);
   __syncthreads();
 
   // The adders come first, so that they fall evenly on the SM's four schedulers.
-  const int adder_warps = params.pipelines * params.adders;
-  const bool adds = warp_id() < adder_warps;
-  const int pipeline = adds ? warp_id() / params.adders : warp_id() - adder_warps;
+  const int consumer_warps = params.pipelines * params.consumers;
+  const bool is_consumer = warp_id() < consumer_warps;
+  const int pipeline = is_consumer ? warp_id() / params.consumers : warp_id() - consumer_warps;
   Ring start = all;
   start.index = pipeline * params.stages;
   const Ring ring{start.stage(), start.chunk(), params.stage_bytes, params.stages};
   const uint32_t unit = pipeline * gridDim.x + blockIdx.x, stride = params.pipelines * gridDim.x;
-  if (!adds) return load_terms(params, table, ring, unit, stride);
+  if (!is_consumer) return load_sources(params, table, ring, unit, stride);
 
   // The adders would be idle until the first terms arrive.
-  sum_probs(p.probs, {static_cast<int>(threadIdx.x), adder_warps * 32});
-  const int adder = warp_id() % params.adders;
+  sum_probs(p.probs, {static_cast<int>(threadIdx.x), consumer_warps * 32});
+  const int consumer = warp_id() % params.consumers;
   const uint32_t units = params.chunking.units(table);
   switch (params.words) {
     case 2:
-      return add_terms<kType, 2>(units, ring, unit, stride, adder);
+      return add_sources<kType, 2>(units, ring, unit, stride, consumer);
     case 4:
-      return add_terms<kType, 4>(units, ring, unit, stride, adder);
+      return add_sources<kType, 4>(units, ring, unit, stride, consumer);
     case 6:
-      return add_terms<kType, 6>(units, ring, unit, stride, adder);
+      return add_sources<kType, 6>(units, ring, unit, stride, consumer);
     case 7:
-      return add_terms<kType, 7>(units, ring, unit, stride, adder);
+      return add_sources<kType, 7>(units, ring, unit, stride, consumer);
     default:
-      return add_terms<kType, kMaxWords>(units, ring, unit, stride, adder);
+      return add_sources<kType, kMaxWords>(units, ring, unit, stride, consumer);
   }
 #endif
 }
 
 Kernel<Params> kernel_for(Type type) {
-  if (type == kFloat32) return sum_bulk_kernel<kFloat32>;
-  return type == kFloat16 ? sum_bulk_kernel<kFloat16> : sum_bulk_kernel<kBfloat16>;
+  if (type == kFloat32) return sum_tma_kernel<kFloat32>;
+  return type == kFloat16 ? sum_tma_kernel<kFloat16> : sum_tma_kernel<kBfloat16>;
 }
 
 }  // namespace
 
-void sum_rows_bulk(const SumParams& p, const Launcher& launcher) {
-  const Chunking chunking(p.row_bytes, kMaxAdders * kMaxWords * kWarpWordBytes, 128);
-  const int adders = ceil_div(chunking.chunk_bytes, kMaxWords * kWarpWordBytes);
-  const int needed = ceil_div(chunking.chunk_bytes, adders * kWarpWordBytes);
+void sum_rows_tma(const SumParams& p, const Launcher& launcher) {
+  const Chunking chunking(p.row_bytes, kMaxConsumers * kMaxWords * kWarpWordBytes, 128);
+  const int consumers = ceil_div(chunking.chunk_bytes, kMaxWords * kWarpWordBytes);
+  const int needed = ceil_div(chunking.chunk_bytes, consumers * kWarpWordBytes);
   const int words = needed == 7 ? 7 : round_up(needed, 2);
-  const int stage_bytes = adders * words * kWarpWordBytes;
-  const int pipelines = kMaxWarps / (adders + 1);
+  const int stage_bytes = consumers * words * kWarpWordBytes;
+  const int pipelines = kMaxWarps / (consumers + 1);
   // The rings take all the shared memory there is: see scatter_rows_bulk.
   const int fitting = (launcher.shared_bytes - kStaticSharedBytes) / stage_bytes;
   const int stages = std::min(fitting, kMaxStages) / pipelines;
   launcher.launch(kernel_for(p.type),
-                  Params{p, chunking, pipelines, adders, words, stages, stage_bytes},
-                  chunking.most_units(p.table), pipelines * (adders + 1) * 32,
-                  pipelines * stages * stage_bytes, launcher.early);
+                  Params{p, chunking, pipelines, consumers, words, stages, stage_bytes},
+                  chunking.most_units(p.table), pipelines * (consumers + 1) * 32,
+                  pipelines * stages * stage_bytes, launcher.pdl);
 }
 
-void load_sum_bulk(const Launcher& launcher) {
+void load_sum_tma(const Launcher& launcher) {
   for (Type type : {kBfloat16, kFloat16, kFloat32}) launcher.load(kernel_for(type));
 }
 

@@ -8,13 +8,13 @@ constexpr int kThreads = 768;
 constexpr int kWords = 4;
 
 template <Type kType, int kBytes>
-__global__ void __launch_bounds__(kThreads, 1) sum_plain_kernel(const SumParams p) {
+__global__ void __launch_bounds__(kThreads, 1) sum_vectorized_kernel(const SumParams p) {
   using Part = Chunk<kBytes, kWords>;
-  const Stopwatch stopwatch(p.guard.meter);
-  if (poison_if_failed(p.guard)) return;
+  const Stopwatch stopwatch(p.check.update);
+  if (poison_if_failed(p.check)) return;
   clear_probs(p.probs);
   __syncthreads();
-  sum_probs(p.probs, Crew::whole_block());
+  sum_probs(p.probs, ThreadGroup::whole_block());
 
   const Table table = resolve(p.table);
   const Chunking chunking(p.row_bytes, Part::kMaxBytes, 32 * kBytes);
@@ -24,11 +24,12 @@ __global__ void __launch_bounds__(kThreads, 1) sum_plain_kernel(const SumParams 
     Vector<kType, kBytes> sums[kWords] = {};
     Part part;
     for (int first = 0; first < item.count; first += 32) {
-      const int my_term = load_entry(table, item, first + lane_id());
-      const float my_weight = load_weight(p.weights, my_term);
-      for (uint32_t left = __ballot_sync(kAllLanes, my_term != kNoTerm); left; left &= left - 1) {
+      const int my_source = load_entry(table, item, first + lane_id());
+      const float my_weight = load_weight(p.weights, my_source);
+      for (uint32_t left = __ballot_sync(kAllLanes, my_source != kNoSource); left;
+           left &= left - 1) {
         const int lane = __ffs(left) - 1;
-        part.load(term_address(p, __shfl_sync(kAllLanes, my_term, lane)) + offset, bytes);
+        part.load(source_address(p, __shfl_sync(kAllLanes, my_source, lane)) + offset, bytes);
         const float weight = __shfl_sync(kAllLanes, my_weight, lane);
 #pragma unroll
         for (int word = 0; word < kWords; ++word) sums[word].add(part.words[word], weight);
@@ -42,15 +43,15 @@ __global__ void __launch_bounds__(kThreads, 1) sum_plain_kernel(const SumParams 
 
 template <Type kType, int kBytes>
 struct Family {
-  static Kernel<SumParams> kernel() { return sum_plain_kernel<kType, kBytes>; }
+  static Kernel<SumParams> kernel() { return sum_vectorized_kernel<kType, kBytes>; }
 };
 
 }  // namespace
 
-void sum_rows_plain(const SumParams& p, int alignment, const Launcher& launcher) {
+void sum_rows_vectorized(const SumParams& p, int alignment, const Launcher& launcher) {
   launcher.launch(select_kernel<Family>(p.type, alignment), p, p.table.count, kThreads);
 }
 
-void load_sum_plain(const Launcher& launcher) { load_kernels<Family>(launcher); }
+void load_sum_vectorized(const Launcher& launcher) { load_kernels<Family>(launcher); }
 
 }  // namespace hybrid_ep

@@ -199,7 +199,7 @@ def test_only_our_kernels_run_and_within_num_sms(me):
     kernels = [kernel for kernel in kernels if me.nodes == 1 or "nccl" not in kernel["name"]]
     names = {kernel["name"] for kernel in kernels}
     assert all("hybrid_ep::" in name for name in names), names
-    mover = me.backend.removeprefix("cuda-")
+    mover = "tma" if me.backend == "cuda-bulk" else "vectorized"
     for kernel in (f"scatter_{mover}", f"sum_{mover}", "scatter_weighted", "fill_tables", "ready"):
         assert any(f"{kernel}_kernel" in name for name in names), names
     assert max(kernel["args"]["grid"][0] for kernel in kernels) == 3
@@ -212,7 +212,7 @@ def test_wide_tokens_are_quantised_by_the_chosen_mover(me):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         check_quantised(me, group, plan)
     names = {kernel["name"] for kernel in traces.read(profile)["kernel"]}
-    assert any("scatter_fp8_bulk" in name for name in names) == (me.backend == "cuda-bulk"), names
+    assert any("scatter_fp8_tma" in name for name in names) == (me.backend == "cuda-bulk"), names
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=BULK)
