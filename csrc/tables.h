@@ -9,51 +9,51 @@ namespace hybrid_ep {
 constexpr int kMaxNodeSize = 128;
 constexpr int kMaxNodes = 128;
 
-// Unless it says otherwise, a rank in csrc/ is a position in the node.
-// Rank r's window is mapped at `windows + r * kWindowStride`, so it can grow without moving.
+// A local rank is a rank's number within its node, and `rank` alone is its number in the group.
+// Local rank r's window is at `windows + r * kWindowStride`, so a window can grow without moving.
 constexpr int64_t kWindowStride = int64_t{1} << 36;
 
-// In place of a rank: the caller's own tensor, not a window.
+// In place of a local rank: the data is in the caller's own tensor, not in a window.
 constexpr int kLocal = -1;
 
-// A term of a sum is a row (>= 0), slot s of this rank's window (~s), or nothing. A route that a
-// static plan has dropped keeps its entry, with this for its row.
+// A source of a reduction is a row (>= 0), slot s of this rank's window (~s), or kNoSource. A route
+// that a static plan has dropped keeps its entry, with kNoSource for its row.
 constexpr int kNoSource = INT_MIN;
 
-// One token's visit to this rank.
+// One token that this rank receives. Its sender is the rank that it comes from.
 struct alignas(16) Item {
   int first;       // its first entry in the table's `entries`
-  int count;       // how many rows it has here
-  int local_rank;  // the source, or kLocal
-  int index;       // the token (dispatch) or its slot (combine) at the source
+  int count;       // how many rows it has on this rank
+  int local_rank;  // the sender, or kLocal
+  int index;       // the token (dispatch) or its slot (combine) at the sender
 };
 
 // Where a row's prob comes from, and where its gradient goes.
 struct alignas(8) Origin {
-  int local_rank;  // the source, or kLocal
-  int index;       // the route in the source's window; for kLocal, the cell of `probs`
+  int local_rank;  // the sender, or kLocal
+  int index;       // the route in the sender's window; for kLocal, the index into `probs`
 };
 
-// One of the caller's results, to be marked after a failure.
+// One of the caller's result tensors, which is filled with `poison` after a failure.
 struct Span {
-  char* data;
+  char* data;  // [bytes]
   int64_t bytes;
   char poison;  // every byte of a NaN; zero for a type that has none
 };
 
-// A stretch of one of a plan's tables. It is on the device, as the host may never learn it.
+// A range of one of a plan's tables. It is in device memory, as the host may never learn it.
 struct Range {
   int begin;
   int end;
 };
 
-// A mover's work list. Without `items`, item i is local token i with entries [i * width, +width).
-// Without `entries`, entry e is row e. An entry of kNoTerm is skipped.
+// A mover's work list. Without `items`, item i is local token i, with entries [i * top_k, +top_k).
+// Without `entries`, entry e is row e. An entry of kNoSource is skipped.
 struct Table {
-  const Item* items;
-  const Range* range;  // of `items`
-  const int* entries;
-  int count;  // with `items`, only a bound
+  const Item* items;   // [received tokens]
+  const Range* range;  // [1]: the part of `items` to move
+  const int* entries;  // with `items`, [entries] row indices; else [count, top_k] sources
+  int count;           // the number of items; with `items`, only an upper bound
   int top_k;
 };
 

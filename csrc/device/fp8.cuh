@@ -1,5 +1,4 @@
-// Eight values of a row: in memory, and to and from e4m3. hybrid_ep/_cpu/fp8.py gives the same
-// bits.
+// FP8 (e4m3) quantisation, eight values to a lane. hybrid_ep/_cpu/fp8.py gives the same bits.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -18,7 +17,7 @@ __host__ __device__ inline int scale_bytes(int hidden) {
   return 4 * ceil_div(hidden, kBlockValues);
 }
 
-// If kAligned, the row's width is a multiple of eight, and its address suits the widest access.
+// If kAligned, the hidden size is a multiple of eight, and the row suits the widest access.
 template <int kValueBytes, bool kAligned>
 struct EightValues {
   static constexpr int kBytes = 8 * kValueBytes;
@@ -44,13 +43,13 @@ struct EightValues {
   }
 };
 
-// A lane's share of a block.
+// One lane's eight values of a block, and the block's scale.
 struct Quantised {
   uint2 values;
   float scale;
 };
 
-// By a whole warp, which holds two blocks. `bits` are eight values of kType.
+// A whole warp quantises two blocks. `bits` are this lane's eight values of kType.
 template <Type kType, typename Bits>
 __device__ Quantised quantise(const Bits& bits) {
   using Part = Vector<kType, 16>;
@@ -60,7 +59,7 @@ __device__ Quantised quantise(const Bits& bits) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const float value = Part::unpack(words[i / Part::kSize]).values[i % Part::kSize];
-    // An infinity becomes NaN, which the maximum passes over: its neighbours keep their precision.
+    // An infinity becomes NaN, which the maximum ignores, so its neighbours keep their precision.
     values[i] = fmaf(value, 0.0f, value);
     largest = fmaxf(largest, fabsf(values[i]));
   }

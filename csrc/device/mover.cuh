@@ -1,6 +1,6 @@
-// What every mover kernel does the same way: read its table, pad, and honour a failure.
-// Windows change under a running kernel's feet, so no pointer here or in a mover is `__restrict__`:
-// that would let the compiler use the non-coherent load path.
+// What all mover kernels share: reading the table, padding, and the failure check. Peers write to
+// windows while a kernel runs, so no pointer here or in a mover is `__restrict__`: that would let
+// the compiler use the non-coherent load path.
 #pragma once
 
 #include "device/probs.cuh"
@@ -11,7 +11,7 @@
 
 namespace hybrid_ep {
 
-// The table with its true count.
+// Narrows a table to its range, which only the device knows.
 __device__ inline Table resolve(Table table) {
   if (table.items) {
     const Range range = *table.range;
@@ -21,7 +21,7 @@ __device__ inline Table resolve(Table table) {
   return table;
 }
 
-// Past the end of the table, an item with no entries.
+// Past the end of the table, returns an item with no entries.
 __device__ inline Item load_item(const Table& table, uint32_t index) {
   if (index >= static_cast<uint32_t>(table.count)) return {0, 0, kLocal, 0};
   if (table.items) return table.items[index];
@@ -29,7 +29,7 @@ __device__ inline Item load_item(const Table& table, uint32_t index) {
   return {token * table.top_k, table.top_k, kLocal, token};
 }
 
-// The item's i-th entry, or kNoTerm past its last.
+// The item's i-th entry, or kNoSource past its last.
 __device__ inline int load_entry(const Table& table, const Item& item, int i) {
   if (i >= item.count) return kNoSource;
   return table.entries ? table.entries[item.first + i] : item.first + i;
@@ -39,8 +39,8 @@ __device__ inline const char* source_address(const SumParams& p, int source) {
   return source >= 0 ? p.rows.row(source) : p.slots.row(~source);
 }
 
-// Times a mover by its first thread, since work is dealt evenly. It holds no register meanwhile,
-// and waits for no load but the one of the rows.
+// Times a mover by its first thread, which stands for all since the work is spread evenly. It holds
+// no register meanwhile, and the only load that it waits for is that of `rows_received`.
 class Stopwatch {
  public:
   __device__ explicit Stopwatch(const CounterUpdate& update) : update_(update) {
@@ -63,7 +63,7 @@ class Stopwatch {
   const CounterUpdate& update_;
 };
 
-// True if the kernel must return at once.
+// After a failure, poisons the results and returns true: the kernel must then return at once.
 __device__ inline bool poison_if_failed(const FailureCheck& check) {
   if (!check.failed || !*check.failed) return false;
   poison(check.rows);
@@ -71,8 +71,8 @@ __device__ inline bool poison_if_failed(const FailureCheck& check) {
   return true;
 }
 
-// A warp for each row. Side jobs go from the last warp down: with a short table, the first ones
-// have the rows to move.
+// Zeroes the padding, a warp for each row. Side jobs start from the last warp, because with a short
+// table the first warps have the rows to move.
 template <int kBytes>
 __device__ void zero_rows(const Padding& padding, const Matrix& out, int row_bytes) {
   if (!padding.count) return;
@@ -86,7 +86,7 @@ __device__ void zero_rows(const Padding& padding, const Matrix& out, int row_byt
 // `scalars` has an element for each row, or is null.
 __device__ inline void zero_scalars(const Padding& padding, char* scalars, int bytes) {
   if (!padding.count || !scalars) return;
-  // Not the very last warps, which are busy with the probs that are not zero.
+  // Skips the very last warps, which are busy moving the real probs.
   const int thread = (grid_threads() * 3 / 4 + grid_thread_id()) % grid_threads();
   const int end = padding.bounds[2];
   for (int i = padding.bounds[0] + thread; i < end; i += grid_threads()) {
@@ -125,7 +125,7 @@ struct Chunking {
   __device__ int bytes(uint32_t unit) const { return min(chunk_bytes, row_bytes - offset(unit)); }
 };
 
-// A warp's hold on one chunk of a row: kWords accesses a lane, all in flight together.
+// One chunk of a row in a warp's registers: kWords accesses a lane, all in flight together.
 template <int kBytes, int kWords>
 struct Chunk {
   static constexpr int kMaxBytes = 32 * kWords * kBytes;

@@ -1,5 +1,4 @@
-// The destination's first step in planning: one block reads the sources' counts, and lays out the
-// rows.
+// The destination's first planning step: one block reads the senders' counts and lays out rows.
 #pragma once
 
 #include "device/ptx.cuh"
@@ -11,37 +10,37 @@ namespace hybrid_ep {
 
 // What `count_rows` leaves for `fill_tables`: in the window, or within one launch in shared memory.
 struct Handover {
-  Sizes* sizes;
-  PeerRoutes* peer_routes;
-  int* first_rows;
-  Gap* gaps;
+  Sizes* sizes;             // [1]
+  PeerRoutes* peer_routes;  // [senders]
+  int* first_rows;          // [local_ranks, nodes, local experts]
+  Gap* gaps;                // [local experts]
 };
 
-// Sources in the order of `Source`: rotated, so that no two ranks start on the same link.
+// Senders are numbered from the next local rank on, so that no two ranks start on the same link.
 __device__ inline int sender_local_rank(const PlanContext& c, int sender) {
   const int local_rank = c.local_rank + 1 + sender;
   return local_rank < c.local_ranks ? local_rank : local_rank - c.local_ranks;
 }
 
 struct Totals {
-  // Of the sources' summaries.
+  // Over the senders' summaries.
   int tokens_wanted;
   int top_k_wanted;
   int bad_rank;
   int entries;
   int tokens_received;
   int remote_tokens;
-  // Of the local experts.
-  int num_rows;  // with padding, as if there were no capacity for all together
+  // Over the local experts.
+  int num_rows;  // with padding, before a static plan's total capacity cuts it
   int padding;
-  int dropped;  // nonzero if any
+  int dropped;  // nonzero if any route was dropped
 };
 
 __device__ inline void write_host_count(const HostCounts& host_counts, int word, uint32_t value) {
   store_relaxed(host_counts.words + word, uint64_t{host_counts.sequence} << 32 | value);
 }
 
-// A thread for each source.
+// A thread for each sender reads that sender's summary, and adds it to the totals.
 __device__ inline PeerRoutes read_summary(const PlanContext& c, int sender, Totals& totals) {
   const int local_rank = sender_local_rank(c, sender);
   const Summary& summary = *c.at<Summary>(local_rank, c.region.summary);
@@ -58,7 +57,7 @@ __device__ inline PeerRoutes read_summary(const PlanContext& c, int sender, Tota
   return routes;
 }
 
-// By the whole block: copies the relays' marks for this rank. Their sums are the rounds' bounds.
+// The whole block copies the forwarders' marks for this rank, and sums them to the rounds' bounds.
 __device__ inline void read_marks(const PlanContext& c, const Bounds& bounds) {
   Mark* const seen = c.at<Mark>(c.local_rank, c.region.marks_seen);
   const int count = c.rounds + 1;
@@ -79,7 +78,7 @@ __device__ inline void read_marks(const PlanContext& c, const Bounds& bounds) {
   }
 }
 
-// A thread for each local expert. `counts` is [source][the token's node][local expert].
+// A thread for each local expert places its rows. `counts` is [senders, nodes, local experts].
 __device__ inline void lay_out_experts(const CountParams& p, const int* counts, const Handover& out,
                                        Totals& totals) {
   __shared__ int warp_rows[32], warp_padding[32];
@@ -121,7 +120,7 @@ __device__ inline void lay_out_experts(const CountParams& p, const int* counts, 
       p.padded_tokens_per_expert[expert] = padded;
       p.expert_offsets[expert] = packed ? used : start + row_layout.expert_capacity;
       out.gaps[expert] = {start + real, padded - real, padding_before, used};
-      // In the order of the group's ranks.
+      // An expert's rows are ordered by their tokens' rank in the group.
 #pragma unroll 1
       for (int node = 0, row = start; node < c.nodes; ++node) {
 #pragma unroll 1
@@ -136,7 +135,7 @@ __device__ inline void lay_out_experts(const CountParams& p, const int* counts, 
   }
 }
 
-// For the host, which is waiting.
+// Writes an exact plan's totals for the host, which is polling them.
 __device__ inline void write_host_counts(const CountParams& p, const Totals& totals) {
   const PlanContext& c = p.context;
   const bool bad = totals.bad_rank != kNoRank;
@@ -153,7 +152,7 @@ __device__ inline void write_host_counts(const CountParams& p, const Totals& tot
   write_host_count(p.host_counts, kTokensReceived, totals.tokens_received);
 }
 
-// In its place, for a static plan.
+// A static plan has no waiting host, so it records only whether anything was dropped, and why.
 __device__ inline void write_overflow(const CountParams& p, const Totals& totals) {
   const PlanContext& c = p.context;
   const RequiredSize own = c.at<Summary>(c.local_rank, c.region.summary)->required;
@@ -162,14 +161,14 @@ __device__ inline void write_overflow(const CountParams& p, const Totals& totals
   *p.overflowed = totals.dropped || own.bad_rank != kNoRank || own.top_k > c.top_k;
 }
 
-// By one block. `counts` is shared memory, with an element for each expert of the group.
+// Runs in one block. `counts` is shared memory, with an element for each expert of the group.
 __device__ inline void count_rows(const CountParams& p, int* counts, const Handover& out) {
   __shared__ Totals totals;
   const PlanContext& c = p.context;
   if (threadIdx.x == 0) totals = {0, 0, kNoRank};
   __syncthreads();
 
-  // The last warps, so that these remote loads overlap those of the counts.
+  // The last warps read the summaries, so that these remote loads overlap those of the counts.
   const int sender = blockDim.x - 1 - threadIdx.x;
   if (sender < c.local_ranks) out.peer_routes[sender] = read_summary(c, sender, totals);
   const int per_sender = c.experts / c.local_ranks;
@@ -203,7 +202,7 @@ __device__ inline void count_rows(const CountParams& p, int* counts, const Hando
   atomicAdd(&p.counters->calls, Counter{1});
 }
 
-// In place of `count_rows` after a failure, which a static plan's caller does not hear of at once.
+// Replaces `count_rows` after a failure, since a static plan's caller goes on to use the counts.
 __device__ inline void count_nothing(const CountParams& p) {
   for (int i = threadIdx.x; i < p.context.local_experts(); i += blockDim.x) {
     p.tokens_per_expert[i] = p.padded_tokens_per_expert[i] = p.expert_offsets[i] = 0;

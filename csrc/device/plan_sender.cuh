@@ -1,4 +1,4 @@
-// The source's half of planning: a stable counting sort of its routes, in two steps.
+// The sender's half of planning: a stable counting sort of its routes, in two steps.
 #pragma once
 
 #include "device/routing.cuh"
@@ -7,7 +7,7 @@
 
 namespace hybrid_ep {
 
-// What the first step tells the second about a route.
+// What `count_routes` tells `sort_routes` about a route.
 struct alignas(4) Target {
   uint32_t expert : 14;
   uint32_t local_rank : 8;
@@ -19,10 +19,10 @@ static_assert(sizeof(Target) == sizeof(int));
 
 // Where each count lies in a block's row of `block_counts`, and in its shared memory.
 struct Columns {
-  int routes;      // + rank: routes to that rank. Before these, routes to each expert.
-  int tokens;      // + rank: tokens to that rank
+  int routes;      // + local rank: routes to that rank. The routes to each expert come first.
+  int tokens;      // + local rank: tokens to that rank
   int max_routes;  // the most routes of one token
-  int bad;         // INT_MAX - the first cell with an id out of range, so that 0 is "none"
+  int bad;         // INT_MAX - the first routing index with a bad id, so that 0 means none
   int size;
 
   __host__ __device__ explicit Columns(const PlanContext& c)
@@ -33,8 +33,8 @@ struct Columns {
         size(bad + 1) {}
 };
 
-// A thread for each token: checks its routes, writes them in one form, and counts them.
-// `counts` is in shared memory.
+// A thread for each token checks its routes, writes them as `Target`s, and counts them. `counts` is
+// in shared memory.
 __device__ inline void count_routes(const PublishParams& p, int* counts, Target* targets) {
   const PlanContext& c = p.context;
   const Columns columns(c);
@@ -67,7 +67,7 @@ __device__ inline void count_routes(const PublishParams& p, int* counts, Target*
   __syncthreads();
 }
 
-// By the whole block: where each destination's records start.
+// The whole block finds where each destination's records start.
 __device__ inline void find_first_records(const PlanContext& c, const int* routes_to,
                                           int* first_record) {
   if (threadIdx.x <= c.local_ranks) {
@@ -80,7 +80,7 @@ __device__ inline void find_first_records(const PlanContext& c, const int* route
   __syncthreads();
 }
 
-// Sets `next` to what the first `earlier` of so many blocks counted, and finds the first records.
+// Sets `next` to the counts of the first `earlier` blocks, and finds each destination's start.
 __device__ inline void start_counters(const PlanContext& c, int earlier, int blocks, int* next,
                                       int* first_record) {
   const int* const block_counts = c.at<int>(c.local_rank, c.region.block_counts);
@@ -116,7 +116,7 @@ __device__ inline void start_counters(const PlanContext& c, int earlier, int blo
   find_first_records(c, routes_to, first_record);
 }
 
-// By a block whose counters have reached the totals.
+// Publishes the summary and the expert counts. The block's counters must have reached the totals.
 __device__ inline void write_summary(const PublishParams& p, const int* totals,
                                      const int* first_record) {
   const PlanContext& c = p.context;
@@ -143,7 +143,7 @@ __device__ inline uint32_t lanes_with_same(int key, int keys, uint32_t among) {
   return among;
 }
 
-// How many threads of each warp have one key. From it a thread gets its number among them all.
+// How many threads of each warp have one key. It gives a thread its index among all such threads.
 struct WarpCounts {
   static_assert(kPlanThreads == 32 * 32);
   uint4 low, high;  // a byte for each warp
@@ -169,7 +169,7 @@ struct WarpCounts {
   }
 };
 
-// A thread for each route: numbers it within its expert and its destination, and writes its record.
+// A thread for each route numbers it within its expert and its destination, and writes its record.
 // `next` has the block's first numbers, in shared memory.
 __device__ inline void sort_routes(const PublishParams& p, int* next, const int* first_record,
                                    const Target* targets) {
@@ -209,8 +209,8 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
     expert_counts[threadIdx.x] = {};
     if (threadIdx.x < c.local_ranks) route_counts[threadIdx.x] = token_counts[threadIdx.x] = {};
     __syncthreads();
-    // There is no room for a tally for every expert, so an expert's threads elect one of their own
-    // and use its. The expert's counter, already read, is the ballot box.
+    // Shared memory cannot hold a WarpCounts for every expert, so an expert's threads elect one
+    // thread and use that thread's. They vote in the expert's counter, which they have read.
     if (live && !(same_expert & lanes_below()))
       atomicMin(&next[expert], ~static_cast<int>(threadIdx.x));
     if (live) route_counts[local_rank].enter(same_rank);

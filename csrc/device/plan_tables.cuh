@@ -1,11 +1,11 @@
-// The destination's second step in planning: turn the sources' records into the movers' tables.
+// The destination's second planning step: it turns the senders' records into the movers' tables.
 #pragma once
 
 #include "device/plan_destination.cuh"
 
 namespace hybrid_ep {
 
-// One source's records in one round. In one node, all of them.
+// One sender's records in one round. In a group of one node, all of its records.
 struct Slice {
   Mark begin;
   Mark end;
@@ -13,7 +13,7 @@ struct Slice {
   __device__ int num_tokens() const { return end.token_index - begin.token_index; }
 };
 
-// The rows that no route fills: first the padding, then a static plan's unused rows.
+// Lists the rows that no route fills: first the padding, then a static plan's unused rows.
 __device__ inline void list_idle_rows(const FillParams& p, const Sizes& sizes, const Gap* gaps) {
   int* const padding = p.row_indices + sizes.entries;
   const int local_experts = p.context.local_experts();
@@ -31,13 +31,13 @@ __device__ inline void list_idle_rows(const FillParams& p, const Sizes& sizes, c
   }
 }
 
-// The row before which an expert's routes must lie, or be dropped.
+// The end of an expert's rows. A route whose row would be at or past it is dropped.
 __device__ inline int row_limit(const RowLayout& row_layout, int expert) {
   if (row_layout.expert_capacity >= 0) return (expert + 1) * row_layout.expert_capacity;
   return row_layout.is_static() ? row_layout.num_rows : INT_MAX;
 }
 
-// A thread for each record that the node has for this rank. The tables go round by round.
+// A thread for each record that the node has for this rank. The tables are ordered by round.
 template <bool kRounds>
 __device__ void fill_tables(const FillParams& p, const Handover& in) {
   __shared__ PeerRoutes peer_routes[kMaxNodeSize];
@@ -83,7 +83,7 @@ __device__ void fill_tables(const FillParams& p, const Handover& in) {
     const int expert = kRounds ? record.expert % c.local_experts() : record.expert;
     if (row >= row_limit(p.row_layout, expert)) row = kNoSource;
     p.row_indices[entry] = row;
-    // A relay's own probs lie in its bank, like everyone's.
+    // A forwarder's own probs lie in its receive buffer, like those of other nodes.
     p.origins[entry] = own && !kRounds ? Origin{kLocal, p.routing_indices[record.route]}
                                        : Origin{local_rank, record.route};
     if (own) p.sources[record.route] = row;
@@ -91,7 +91,7 @@ __device__ void fill_tables(const FillParams& p, const Handover& in) {
     if (own && !kRounds && row == kNoSource) p.routing_indices[record.route] = -1;
     if (!record.fanout) continue;
 
-    // Deal the sources' visits out in turn. In plain order one link at a time would carry it all.
+    // Interleaves the senders' tokens. In sender order, one link at a time would carry all traffic.
     const int token_index = record.token_index - slice(sender).begin.token_index;
     const auto items_before = [&](int other) {
       return slice(other).begin.token_index +

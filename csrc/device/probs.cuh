@@ -11,7 +11,7 @@ struct ThreadGroup {
   int index;
   int size;
 
-  // From the last thread down: with a short table, the first warps have the rows to move.
+  // Numbered from the last thread: with a short table, the first warps have the rows to move.
   __device__ static ThreadGroup whole_block() {
     return {static_cast<int>(blockDim.x - 1 - threadIdx.x), static_cast<int>(blockDim.x)};
   }
@@ -36,7 +36,7 @@ __device__ inline void store_scalar(char* array, int index, int bytes, uint64_t 
   }
 }
 
-// A route's scalar in a window.
+// The address of a route's prob in a window.
 __device__ inline char* in_window(const Probs& p, int local_rank, int prob_index) {
   char* const window = p.window + local_rank * kWindowStride;
   if (!p.pitch) return window + int64_t{prob_index} * p.bytes;
@@ -51,13 +51,13 @@ __device__ inline char* element(const Probs& p, char* array, int index) {
   return array + int64_t{index} * p.bytes;
 }
 
-// Null if the entry's route was dropped.
+// The address of an entry's prob in `by_row`, or null if its route was dropped.
 __device__ inline char* in_rows(const Probs& p, int entry) {
   const int row = p.row_indices[entry];
   return row == kNoSource ? nullptr : element(p, p.by_row, row);
 }
 
-// Nothing, if `to` is null; a zero, if `from` is.
+// Copies one scalar. A null `to` copies nothing, and a null `from` writes a zero.
 struct ScalarMove {
   const char* from;
   char* to;
@@ -108,7 +108,7 @@ __device__ inline void scatter_probs(const Probs& p, ThreadGroup threads) {
   }
 }
 
-// By the whole block, with a __syncthreads() between this and `sum_probs`.
+// The whole block zeroes its share of `by_token`. A __syncthreads() must follow before `sum_probs`.
 __device__ inline void clear_probs(const Probs& p) {
   if (p.step != kReturnProbs) return;
   const BlockShare share(p.tokens);

@@ -61,14 +61,14 @@ __device__ void wait_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 }
 
-// In a kernel that starts early: returns once the one before has finished, and its writes are seen.
+// PDL: returns once the previous kernel has finished, and its writes are visible.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Promises nothing about this kernel's writes. Never in a kernel that may wait for a peer.
+// PDL: publishes none of this kernel's writes. Never call it in a kernel that may wait for a peer.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -77,8 +77,8 @@ __device__ inline void let_next_kernel_start() {
 
 #if HYBRID_EP_HAS_TMA
 
-// For a whole warp. The shuffle hides where the address came from; otherwise the compiler derives
-// it again from a slow special register at each use in a loop.
+// A whole warp calls this. The shuffle hides where the address came from, or else the compiler
+// would derive it again from a slow special register at each use in a loop.
 __device__ inline uint32_t shared_address(const void* pointer) {
   return __shfl_sync(0xffffffffu, static_cast<uint32_t>(__cvta_generic_to_shared(pointer)), 0);
 }
@@ -98,7 +98,7 @@ __device__ inline void store_shared(uint32_t address, uint4 value) {
                : "memory");
 }
 
-// Eight bytes of shared memory that count arriving threads and the bytes of bulk loads.
+// An mbarrier: eight bytes of shared memory that count arriving threads and the bytes of TMA loads.
 struct SharedBarrier {
   uint32_t address;
 
@@ -130,7 +130,7 @@ struct SharedBarrier {
   }
 };
 
-// Bulk copies take addresses and sizes that are multiples of 16. A load counts as one arrival.
+// TMA takes addresses and sizes that are multiples of 16. A load counts as one arrival.
 __device__ inline void tma_load(uint32_t shared, const void* global, uint32_t bytes,
                                 SharedBarrier barrier) {
   barrier.arrive_expecting(bytes);
@@ -147,7 +147,7 @@ __device__ inline void tma_store(void* global, uint32_t shared, uint32_t bytes) 
                : "memory");
 }
 
-// This thread's bulk stores have read their source. Their writes may still be under way.
+// Waits until this thread's TMA stores have read shared memory. Their writes may still be pending.
 __device__ inline void wait_tma_stores_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
@@ -156,7 +156,7 @@ __device__ inline void wait_tma_stores_written() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// Bulk copies go through a proxy of their own. These order them against ordinary accesses.
+// TMA goes through the async proxy. These fences order its copies against ordinary accesses.
 __device__ inline void fence_shared_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

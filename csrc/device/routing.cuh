@@ -1,11 +1,11 @@
-// Reading a routing, in either of its forms.
+// Reading a routing, as expert ids or as a boolean map.
 #pragma once
 
 #include "kernels/plan.h"
 
 namespace hybrid_ep {
 
-// Ranks of a node, or nodes.
+// A set of local ranks, or of nodes.
 struct BitSet {
   static_assert(kMaxNodeSize <= 128 && kMaxNodes <= 128);
   unsigned __int128 bits = 0;
@@ -60,9 +60,9 @@ __device__ void for_each_true(const uint8_t* row, int columns, Found found) {
   }
 }
 
-// Calls `keep(route, expert, cell)` for as many of a token's routes as fit, and returns how many.
-// `widest` and `bad` are maxima in shared memory: of the routes of a token that had too many, and
-// of INT_MAX - a cell whose id is out of range.
+// Calls `keep(route, expert, routing_index)` for each of a token's routes that fits, and returns
+// their number. `max_routes` and `bad` are maxima in shared memory: of the routes of a token that
+// had too many, and of INT_MAX - the routing index of an id that is out of range.
 template <typename Keep>
 __device__ int read_token(const Routing& routing, int experts, int token, int* max_routes, int* bad,
                           Keep keep) {
@@ -89,7 +89,7 @@ __device__ int read_token(const Routing& routing, int experts, int token, int* m
   return min(routes, routing.top_k);
 }
 
-// From the two maxima of `read_token`.
+// Makes a routing's required size from the two maxima of `read_token`.
 __device__ inline RequiredSize required_size(const Routing& routing, int rank, int max_routes,
                                              int bad) {
   return {routing.tokens_wanted, max(routing.top_k_wanted, max_routes), bad ? rank : kNoRank,

@@ -85,7 +85,7 @@ struct RawWeight {
     }
   }
 
-  // One for a slot, and where there are no weights.
+  // Returns 1 for a slot, and where there are no weights.
   __device__ float value(const Weights& weights, int row) const {
     if (!weights.data || row < 0) return 1.0f;
     if (weights.type == kFloat32) return __uint_as_float(bits);

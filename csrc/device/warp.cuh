@@ -27,7 +27,7 @@ __device__ inline float warp_sum(float value) {
   return value;
 }
 
-// By the whole grid.
+// The whole grid fills a result with its poison byte.
 __device__ inline void poison(const Span& span) {
   // A result is an allocation of its own, so it starts on a whole word.
   const uint32_t four = static_cast<uint8_t>(span.poison) * 0x01010101u;
@@ -39,7 +39,7 @@ __device__ inline void poison(const Span& span) {
   if (const int64_t i = 16 * words + grid_thread_id(); i < span.bytes) span.data[i] = span.poison;
 }
 
-// Over this lane and those below it.
+// The sum over this lane and those below it.
 __device__ inline int warp_prefix_sum(int value) {
   for (int distance = 1; distance < 32; distance *= 2) {
     const int lower = __shfl_up_sync(kAllLanes, value, distance);

@@ -38,13 +38,14 @@ struct Launcher {
   cudaStream_t stream;
   int sms;           // no grid has more blocks
   int shared_bytes;  // the most shared memory that one block may have
-  bool tma;          // use bulk copies where the rows allow it
-  bool pdl;          // a kernel may be started while the one before it is running
+  bool tma;          // use TMA (cp.async.bulk) where the rows' alignment allows it
+  bool pdl;          // use programmatic dependent launch (PDL) for kernels that support it
 
   // Kernels walk their work with the grid's stride, so `blocks` is only how many could be busy.
   int grid(int64_t blocks) const { return std::clamp<int64_t>(blocks, 1, sms); }
 
-  // One that `starts_early` must call wait_for_previous_kernel() before it touches global memory.
+  // With `use_pdl` the kernel may start while the previous one is running, so it must call
+  // wait_for_previous_kernel() before it touches global memory.
   template <typename Params>
   void launch(Kernel<Params> kernel, Params params, int64_t blocks, int threads,
               int dynamic_shared_bytes = 0, bool use_pdl = false) const {
@@ -59,8 +60,8 @@ struct Launcher {
           "cudaLaunchKernelExC");
   }
 
-  // Loads a kernel now. Left to its first launch, loading can wait for a barrier that is itself
-  // waiting for that launch.
+  // Loads a kernel now. Lazy loading at the first launch can wait for a running barrier kernel,
+  // which is itself waiting for that launch.
   template <typename Params>
   cudaFuncAttributes load(Kernel<Params> kernel) const {
     const auto* function = reinterpret_cast<const void*>(kernel);

@@ -5,10 +5,10 @@
 namespace hybrid_ep {
 namespace {
 
-// The host's `abandon` word is across PCIe, so only a wait longer than this looks at it.
+// Reading the host's abort flag crosses PCIe, so only a wait longer than this reads it.
 constexpr int64_t kPatienceNs = 1000000;
 // Ctrl-C ends only a wait longer than this, so a healthy job can catch it and go on. Mirrored in
-// hybrid_ep/_network/watchdog.py.
+// hybrid_ep/_transport/watchdog.py.
 constexpr int64_t kInterruptibleNs = 1000000000;
 
 __device__ Control& control_of(const BarrierParams& p, int local_rank) {
@@ -51,12 +51,12 @@ __device__ void fail(const BarrierParams& p, FailureKind kind, int peer) {
   store_release(reinterpret_cast<uint64_t*>(&p.status->failure), kind);
 }
 
-// Or each would sit out a timeout of its own.
+// Tells the peers that this rank has given up, so that they need not each wait for a timeout.
 __device__ void tell_giving_up(const BarrierParams& p, GaveUp why,
                                const uint32_t (&missing)[kRankWords]) {
   tell_peers(p, [&](Mailbox& box) {
     for (int word = 0; word < kRankWords; ++word) box.missing[word] = missing[word];
-    // Orders the names before the flag.
+    // Orders the missing ranks before the flag.
     store_release(&box.gave_up, why);
   });
   if (lane_id() == 0) {
@@ -79,7 +79,7 @@ __device__ void leave_group(const BarrierParams& p) {
 
 __device__ uint64_t plan_of(const BarrierParams& p) { return p.plan ? *p.plan : 0; }
 
-// `theirs` is a mailbox or a note.
+// `theirs` is a Mailbox or a Handshake.
 template <typename Theirs>
 __device__ void fail_on_mismatch(const BarrierParams& p, FailureKind kind, int peer,
                                  const Theirs& theirs) {
@@ -91,12 +91,12 @@ __device__ void fail_on_mismatch(const BarrierParams& p, FailureKind kind, int p
   fail(p, kind, peer);
 }
 
-// In lane 0. The host sets this before it aborts a transfer, which then looks finished.
+// True only in lane 0. The host sets the flag before it aborts a transfer, which then looks done.
 __device__ bool is_aborted(const BarrierParams& p) {
   return lane_id() == 0 && load_acquire(&p.status->abort);
 }
 
-// Tells the watchdog that the operation has got this far.
+// Tells the watchdog that the operation is making progress.
 __device__ void update_heartbeat(const BarrierParams& p) {
   if (p.nodes > 1 && lane_id() == 0) p.status->heartbeat = now_ns();
 }
@@ -143,7 +143,7 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
   uint32_t missing[kRankWords] = {};
   uint64_t interrupts = UINT64_MAX;
   for (;;) {
-    // Read before the flags: being preempted between the two must not look like a timeout.
+    // Reads the clock before the flags, so that preemption between the two is not a timeout.
     const int64_t waited = __shfl_sync(kAllLanes, now_ns() - start, 0);
     uint32_t any_missing = 0;
 #pragma unroll
@@ -203,7 +203,7 @@ __global__ void ready_kernel(const BarrierParams p) {
   const int other =
       find_peer(p, [&](Mailbox& box) { return box.signature != p.signature || box.plan != plan; });
   if (lane_id() == 0) mine.epoch = epoch;
-  // No need to tell anyone: if two ranks differ, every rank differs from one of them.
+  // The peers need no message: if two ranks differ, every rank differs from one of them.
   if (other >= 0) fail_on_mismatch(p, kMismatch, other, mine.from[other]);
 }
 
@@ -214,10 +214,10 @@ __global__ void acquire_input_kernel(const BarrierParams p) {
   __syncwarp();
   tell_peers(p, [&](Mailbox& box) {
     for (int word = 0; word < kRankWords; ++word) box.missing[word] = p.status->missing[word];
-    // Orders the names before the flag.
+    // Orders the missing ranks before the flag.
     store_release(&box.invalidated, 1);
   });
-  // Orders the flags before the fill: whoever reads any of that will find its flag set.
+  // Orders the flags before the caller's fill, so a peer that reads new data finds its flag set.
   __threadfence_system();
 }
 
@@ -227,8 +227,8 @@ __global__ void done_kernel(const DoneParams params) {
   if (mine.failed) return;
   const auto is_invalidated = [](Mailbox& box) { return load_acquire(&box.invalidated) != 0; };
   const int failed_owner = params.rows.data ? find_peer(p, is_invalidated) : -1;
-  // Orders the reads of earlier kernels before the flag that lets peers overwrite their data.
-  // Also when spoiled, or a third rank would wait for this one and blame it.
+  // Orders the reads of earlier kernels before the flag that lets peers overwrite their data. It is
+  // sent even if an input was invalidated, or a third rank would wait for this one and blame it.
   tell_peers(p, [&](Mailbox& box) { store_release(&box.done, mine.epoch); });
   if (failed_owner < 0) return;
   poison(params.rows);
@@ -260,8 +260,8 @@ __global__ void check_handshake_kernel(const HandshakeParams params) {
   const Control& mine = control_of(p, p.local_rank);
   if (mine.failed) return;
   if (lane_id() == 0 && mine.handshakes % 2) {
-    // The first notes come when the whole rail has arrived, and since its last step the stream has
-    // had nothing else to wait for.
+    // The opening handshake arrives once the whole rail has begun the operation. The stream has had
+    // nothing else to wait for since its last step, so all that time is a wait for the rail.
     const Counter waited = now_ns() - p.counters->stepped;
     atomicAdd(&p.counters->wait_ns, waited);
     atomicAdd(&p.counters->rail_wait_ns, waited);
@@ -277,7 +277,7 @@ __global__ void check_handshake_kernel(const HandshakeParams params) {
   if (__any_sync(kAllLanes, broken)) return leave_group(p);
   other = __reduce_min_sync(kAllLanes, other);
   if (other == INT_MAX) return;
-  // The other rails may all agree.
+  // Tells this node's other ranks, since their own rails may all agree and notice nothing.
   tell_leaving(p);
   fail_on_mismatch(p, kRailMismatch, other, params.handshakes[other]);
 }

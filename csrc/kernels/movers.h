@@ -1,5 +1,5 @@
-// The two row movers. `scatter_rows` copies one row to many, and `sum_rows` adds many into one.
-// With different tables they stage, pull, push and sum slots. Probs ride along in the same launch.
+// The two row movers. `scatter_rows` copies one row to many, and `sum_rows` reduces many to one.
+// With different tables they stage, pull, push and sum slots. The same launch moves the probs.
 #pragma once
 
 #include "counters.h"
@@ -8,11 +8,11 @@
 
 namespace hybrid_ep {
 
-// Mirrored by `TYPE_CODES` in hybrid_ep/_types.py. Rows are one of the first three.
+// Mirrored by `TYPE_CODES` in hybrid_ep/_core/dtypes.py. Rows have one of the first three types.
 enum Type : int { kBfloat16, kFloat16, kFloat32, kFloat64 };
 
 struct Matrix {
-  char* data;
+  char* data;     // [rows, pitch]
   int64_t pitch;  // bytes from one row to the next
 
   __host__ __device__ char* row(int index) const { return data + index * pitch; }
@@ -21,7 +21,7 @@ struct Matrix {
 // The tokens' side of a move: the caller's tensor, or the rows region of any rank's window.
 struct Places {
   Matrix local;
-  Matrix windows;  // in rank 0's window
+  Matrix windows;  // in local rank 0's window
 
   __host__ __device__ char* of(const Item& item) const {
     if (item.local_rank == kLocal) return local.row(item.index);
@@ -31,20 +31,20 @@ struct Places {
 
 // What a mover adds to the statistics, besides its time.
 struct CounterUpdate {
-  Counters* counters;  // null for nothing at all
+  Counters* counters;  // [1]; null to count nothing, not even the time
   int calls;
-  const int* rows_received;  // or null
+  const int* rows_received;  // [1], or null
 };
 
 // After a failed barrier, a mover fills the caller's results with poison and moves nothing.
 struct FailureCheck {
-  const uint32_t* failed;  // null if there is no peer to fail
+  const uint32_t* failed;  // [1]; null if there is no peer that could fail
   Span rows;
   Span scalars;
   CounterUpdate update;
 };
 
-// Mirrored in hybrid_ep/_cuda/structs.py.
+// Which probs a launch moves along with its rows.
 enum ProbStep : int {
   kNoProbs,
   kStageProbs,   // by_token -> this rank's window
@@ -56,20 +56,20 @@ enum ProbStep : int {
 // Probs, or their gradients. They are moved as bytes, never rounded.
 struct Probs {
   ProbStep step;
-  int bytes;       // of one element
+  int bytes;       // the size of one prob
   char* by_token;  // [tokens, columns]
   char* by_row;    // [rows]
-  char* window;    // the scalars region: this rank's to stage and return, else rank 0's
-  int64_t pitch;   // in a bank, bytes from one token's probs to the next's; else 0
+  char* window;    // [tokens, top_k]: this rank's to stage and return, else local rank 0's
+  int64_t pitch;   // internode: bytes from one token's probs to the next token's; else 0
   int tokens;
   int columns;
   int top_k;
-  const Range* entries;  // of `origins` and `rows`
-  const int* routing_indices;
-  const int* sources;       // null if no route returns from `by_row`
-  const int* prob_indices;  // each route's place in the window; null if that is its own number
-  const Origin* origins;
-  const int* row_indices;
+  const Range* entries;        // [1]: the part of `origins` and `row_indices` to move
+  const int* routing_indices;  // [tokens, top_k]: each route's index in `by_token`, or -1
+  const int* sources;          // [tokens, top_k]; null if no route returns from `by_row`
+  const int* prob_indices;     // [tokens, top_k]: indices in `window`; null for the identity
+  const Origin* origins;       // [entries]
+  const int* row_indices;      // [entries]
 };
 
 struct Weights {
@@ -77,11 +77,11 @@ struct Weights {
   Type type;
 };
 
-// The rows that no route fills. All get a zero prob.
+// The rows that no route fills: padding, and a static plan's unused rows. All get a zero prob.
 struct Padding {
-  const int* row_indices;
-  const int* bounds;  // in `rows`: the start of the padding, that of the unused rows, and their end
-  int count;          // a bound; 0 if this launch leaves them alone
+  const int* row_indices;  // [bounds[2]]
+  const int* bounds;       // [3]: padding is [0] to [1] of `row_indices`, unused rows [1] to [2]
+  int count;               // an upper bound; 0 if this launch leaves these rows alone
   bool zero_unused;
 };
 
@@ -96,7 +96,7 @@ struct ScatterParams {
   FailureCheck check;
 };
 
-// to[item] = the sum of its terms, in fp32 and in the table's order. Weights apply to rows only.
+// to[item] = the sum of its sources, in fp32 and in the table's order. Slots are not weighted.
 struct SumParams {
   Table table;
   Matrix rows;
@@ -119,17 +119,17 @@ struct WeightedScatterParams {
   Weights dots;  // null if not wanted; then `rows` is not read
 };
 
-// A scatter of tokens that are quantised on their way. In a window, a quantised token is its e4m3
-// values and, from the next multiple of 16 bytes, an fp32 scale for each block of them.
+// A scatter that quantises tokens to FP8 on their way. In a window, a quantised token is its e4m3
+// values and, from the next multiple of 16 bytes, an fp32 scale for each block of values.
 constexpr int kBlockValues = 128;
 struct Fp8ScatterParams {
   ScatterParams scatter;  // `row_bytes` is that of `out`
-  Type type;              // of values before they are quantised, and after they are restored
+  Type type;              // of the values before quantisation and after dequantisation
   int hidden;             // values in a token
   bool local_is_fp8;      // else a local token is quantised here
-  bool dequantises;       // `out` is of `type`; else of e4m3, with these scales:
-  Matrix scales;
-  Span scales_span;
+  bool dequantises;       // `out` is of `type`; else it is e4m3, and `scales` is written
+  Matrix scales;          // fp32 [rows, ceil(hidden / kBlockValues)]
+  Span scales_span;       // poisoned after a failure, like the results in `scatter.check`
 };
 
 // The widest access, up to 16 bytes, that suits rows of this size in all these matrices.
@@ -167,7 +167,7 @@ inline void sum_rows(const SumParams& p, const Launcher& launcher) {
   sum_rows_vectorized(p, alignment, launcher);
 }
 
-// Returns whether the code that this card runs was built with bulk copies.
+// Returns whether the machine code that this GPU runs was built with TMA.
 bool load_scatter_tma(const Launcher& launcher);
 void load_scatter_fp8_tma(const Launcher& launcher);
 void load_scatter_fp8_vectorized(const Launcher& launcher);

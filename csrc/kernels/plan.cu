@@ -1,5 +1,5 @@
-// The steps of planning as kernels: one each for a large batch, and together for a small one, whose
-// time is all launches and trips to memory.
+// The planning kernels. A large batch has a kernel for each step. A small batch fuses the steps,
+// because its time is all launch overhead and memory latency.
 #include "device/plan_sender.cuh"
 #include "device/plan_tables.cuh"
 
@@ -9,12 +9,12 @@ namespace {
 constexpr int kCountThreads = 256;
 static_assert(kCountThreads >= kMaxNodeSize);
 
-// The most that one block takes on.
+// The limits of the fused kernels, which run as one block.
 constexpr int kSmallRoutes = 2 * kPlanThreads;
 constexpr int kSmallExperts = 1024;
 constexpr int kSmallRows = 16 * kPlanThreads;
 
-// After a failure, what lies in the planning region may be rows that a late peer is still reading.
+// After a failure, the planning region may hold rows that a late peer is still reading.
 __device__ bool has_failed(const PlanContext& c) {
   return !c.alone() && c.at<Control>(c.local_rank, 0)->failed;
 }
@@ -50,16 +50,16 @@ __global__ void __launch_bounds__(kPlanThreads, 1) sort_routes_kernel(const Publ
 __global__ void __launch_bounds__(kCountThreads) count_rows_kernel(const CountParams p) {
   extern __shared__ int counts[];
   wait_for_previous_kernel();
-  // The host of an exact plan is watching the failure record too.
+  // Writes no host-visible counts on a failure: the waiting host polls `Status` too.
   if (has_failed(p.context)) return count_nothing(p);
   count_rows(p, counts, handover_in_window(p.context));
 }
 
-// No barrier parts a lone rank's steps, so its rows are counted before its routes are sorted. The
-// sort then runs while the host is on its way from the counts to the dispatch.
+// A group of one rank has no barrier between the steps, so it counts its rows before it sorts its
+// routes. The sort then overlaps the host's work between reading the counts and the dispatch.
 struct CountAloneParams {
   SizingParams sizing;
-  int blocks;  // that counted the routes
+  int blocks;  // the grid size of `count_routes_kernel`
 };
 
 __global__ void __launch_bounds__(kPlanThreads, 1) count_alone_kernel(const CountAloneParams p) {
@@ -73,14 +73,14 @@ __global__ void __launch_bounds__(kPlanThreads, 1) count_alone_kernel(const Coun
   count_rows(p.sizing.count, counts, handover_in_window(c));
 }
 
-// Rounds need more registers than a full block has.
+// The internode form needs more registers than a full block allows, so it has half the threads.
 template <bool kRounds>
 __global__ void __launch_bounds__(kRounds ? kPlanThreads / 2 : kPlanThreads)
     fill_tables_kernel(const FillParams p) {
   if (!has_failed(p.context)) fill_tables<kRounds>(p, handover_in_window(p.context));
 }
 
-// Both of the source's steps in one block, with what passes between them in shared memory.
+// Both of the sender's steps in one block, with their intermediate results in shared memory.
 __device__ void publish_small(const PublishParams& p) {
   extern __shared__ int counts[];
   __shared__ int first_record[kMaxNodeSize + 1];
@@ -94,7 +94,7 @@ __device__ void publish_small(const PublishParams& p) {
   sort_routes(p, counts, first_record, targets);
 }
 
-// Likewise the destination's.
+// Both of the destination's steps in one block, in the same way.
 __device__ void complete_small(const CountParams& count, const FillParams& fill) {
   __shared__ Sizes sizes;
   __shared__ PeerRoutes peer_routes[kMaxNodeSize];
@@ -107,7 +107,7 @@ __device__ void complete_small(const CountParams& count, const FillParams& fill)
   fill_tables<false>(fill, handover);
 }
 
-// Enough for either.
+// The dynamic shared memory that suffices for either `publish_small` or `complete_small`.
 __host__ __device__ int small_shared_bytes(const PlanContext& c) {
   const int scratch = max(kSmallRoutes * int{sizeof(int)}, c.local_experts() * int{sizeof(Gap)});
   return round_up<int>(2 * Columns(c).size * sizeof(int) + scratch, 16);
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kPlanThreads, 1) complete_small_kernel(const C
   complete_small(p.sizing.count, p.fill);
 }
 
-// A rank that is alone has nobody to publish to, so shared memory stands in for its window too.
+// A group of one rank has nobody to publish to, so shared memory stands in for its window too.
 __global__ void __launch_bounds__(kPlanThreads, 1) plan_small_kernel(CompleteParams p) {
   extern __shared__ __align__(16) char shared[];
   let_next_kernel_start();
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kPlanThreads, 1) plan_small_kernel(CompletePar
 }
 
 bool is_small(const PlanContext& c, int routes, const Launcher& launcher) {
-  // The fullest kernel needs 109 KB at both limits, and some cards have 99.
+  // `plan_small_kernel` needs 109 KB of shared memory at both limits, and some GPUs have 99 KB.
   const int experts = launcher.shared_bytes < 112 * 1024 ? kSmallExperts / 2 : kSmallExperts;
   return routes <= kSmallRoutes && c.experts <= experts;
 }
@@ -147,7 +147,7 @@ bool is_small(const PublishParams& p, const Launcher& launcher) {
   return is_small(p.context, p.routing.tokens * p.routing.top_k, launcher);
 }
 
-// Both kernels must have the same grid: a block's counts are for its own share of the tokens.
+// Counting and sorting must use the same grid: a block's counts are for its own share of tokens.
 int sort_blocks(const Routing& routing, const Launcher& launcher) {
   return launcher.grid(
       std::min(kMaxSortBlocks, ceil_div(routing.tokens * routing.top_k, kPlanThreads)));
@@ -189,7 +189,7 @@ void fill_tables(const FillParams& params, const Launcher& launcher) {
 void complete_plan(const CompleteParams& params, const Launcher& launcher) {
   const auto& [publish, count] = params.sizing;
   const PlanContext& c = count.context;
-  // What a rank receives, if the routing is even.
+  // The routes that a rank receives if the routing is even.
   const int routes = c.alone() ? publish.routing.tokens * publish.routing.top_k
                                : params.fill.space_for_tokens / c.local_ranks * c.top_k;
   if (c.rounds || !is_small(c, routes, launcher) || count.row_layout.num_rows > kSmallRows) {

@@ -1,6 +1,7 @@
-// Planning. A route is one (token, expert) pair. Each rank sorts its own routes by destination
-// into its window (`publish_routes`), and after the barrier reads only those meant for it
-// (`count_rows`, `fill_tables`). So the work does not grow with the size of the group.
+// Intranode planning. A route is one (token, expert) pair. As a sender, each rank sorts its routes
+// by destination into its window (`publish_routes`). After the barrier, as a destination, it reads
+// only the routes meant for it (`count_rows`, `fill_tables`). So a rank's work does not grow with
+// the size of the group.
 #pragma once
 
 #include "counters.h"
@@ -21,42 +22,42 @@ struct Routing {
   int columns;
   int top_k;  // routes kept for each token
   int tokens_wanted;
-  int top_k_wanted;  // as far as the host knows
+  int top_k_wanted;  // the routes that a token needs, as far as the host knows
 };
 
-// What a routing asks for, even if the window is too small for it.
+// The size that a routing needs, even if the window is too small for it.
 struct RequiredSize {
   int tokens;
   int top_k;       // the most routes of one token
-  int bad_rank;    // in the group: the lowest with an expert id out of range, or kNoRank
-  int64_t bad_id;  // its first such
+  int bad_rank;    // the lowest rank of the group with an expert id out of range, or kNoRank
+  int64_t bad_id;  // that rank's first such id
 };
 
 // One route, as its destination sees it.
 struct alignas(16) Record {
-  int route;                  // token * width + column, at the source
-  int place;                  // among the source's routes to this expert
-  uint32_t token_index : 24;  // among the source's tokens that come to this rank
+  int route;                  // token * top_k + column, at the sender
+  int place;                  // its index among the sender's routes to this expert
+  uint32_t token_index : 24;  // its token's index among those sent to this rank
   uint32_t slot : 8;          // with a fanout: which of the token's slots is this rank's
-  uint16_t expert;            // among the destination's experts
-  uint16_t fanout;            // on a token's first route to this rank, how many it has; else 0
+  uint16_t expert;            // its index among the destination's experts
+  uint16_t fanout;            // the token's routes to this rank, on the first of them; else 0
 };
 
-// What a source tells every rank.
+// What a sender publishes to every rank of its node.
 struct Summary {
   RequiredSize required;
-  int top_k;                           // routes a token in `Record::route`
+  int top_k;                           // the stride of tokens in `Record::route`
   int first_record[kMaxNodeSize + 1];  // where each destination's records start
   int tokens_sent[kMaxNodeSize];       // tokens that go to each destination
 };
 
-// Where a round starts among one source's records for one destination.
+// Where a round starts among one sender's records and tokens for one destination.
 struct alignas(8) Mark {
   int record;
   int token_index;
 };
 
-// How a rank's rows are laid out. Part of `Request` in hybrid_ep/_tables.py.
+// How a rank's rows are laid out. Part of `Request` in hybrid_ep/_core/tables.py.
 struct RowLayout {
   int pad_multiple;
   int num_rows;         // of a static plan; else -1
@@ -65,23 +66,23 @@ struct RowLayout {
   __host__ __device__ bool is_static() const { return num_rows >= 0; }
 };
 
-// Where things start in a plan's tables: the movers' ranges. Each of the first three has an element
-// for every round, and one for the end.
+// Where each round starts in a plan's tables. Two neighbouring elements are a mover's `Range`.
 struct Bounds {
-  int* entries;
-  int* pulls;
-  int* pushes;
-  int* idle;  // as `Padding::bounds`, and then the number of real rows
+  int* entries;  // [max(rounds, 1) + 1]
+  int* pulls;    // [max(rounds, 1) + 1]
+  int* pushes;   // [max(rounds, 1) + 1]
+  int* idle;     // [4]: `Padding::bounds`, and then the number of real rows
 };
 
 // What a static plan had to drop of this rank's routing, in pinned memory for `check()`. Mirrored
-// by `Misrouting` in hybrid_ep/_failure.py.
+// by `Misrouting` in hybrid_ep/_core/status.py.
 struct Misrouting {
   int64_t bad_id;  // an id out of range, or 0
   int64_t top_k;   // the routes of a token that had too many, or 0
 };
 
-// From `count_rows` to `fill_tables`, a source each, starting at rank + 1 and ending with this one.
+// What one sender routes to this rank. `count_rows` leaves one for each sender for `fill_tables`,
+// starting at the next local rank and ending with this one.
 struct PeerRoutes {
   int first_record;
   int records;
@@ -89,15 +90,15 @@ struct PeerRoutes {
   int top_k;
 };
 
-// From `count_rows` to `fill_tables`, a local expert each.
+// One local expert's padding. `count_rows` leaves one for each expert for `fill_tables`.
 struct Gap {
-  int first_row;  // of its padding
+  int first_row;
   int num_rows;
   int before;  // padding rows of earlier experts
   int used;    // rows with padding, of this expert and earlier ones
 };
 
-// From `count_rows` to `fill_tables`.
+// The totals that `count_rows` leaves for `fill_tables`.
 struct Sizes {
   int num_rows;  // with padding
   int entries;
@@ -105,12 +106,12 @@ struct Sizes {
   int padding;
 };
 
-// An exact plan's news for the host, in pinned memory: these words, and then each local expert's
-// padded count. Read by `demand` in hybrid_ep/_cuda/planner.py.
+// The host-visible counts of an exact plan, in pinned memory: these words, and then each local
+// expert's padded count.
 enum HostCountsWord : int {
   kTokensWanted,
   kTopKWanted,
-  kBadRank,  // the lowest with an id out of range, or -1
+  kBadRank,  // the lowest rank with an expert id out of range, or -1
   kBadIdLow,
   kBadIdHigh,
   kNumRows,  // with padding
@@ -118,10 +119,10 @@ enum HostCountsWord : int {
   kHostCountsWords,
 };
 
-// Each word has a value in its low half, and the plan's ticket in its high one. So it vouches for
-// itself, and the host need not wait for a fence, which is a trip to its memory and back.
+// Each word has a value in its low half and the plan's sequence number in its high half. So the
+// host can tell that a word is fresh without a fence, which would cost a round trip to its memory.
 struct HostCounts {
-  uint64_t* words;  // null for a static plan
+  uint64_t* words;  // [kHostCountsWords + local experts]; null for a static plan
   uint32_t sequence;
 };
 
@@ -131,12 +132,12 @@ struct PlanRegion {
   int64_t expert_counts;  // int[experts]; read by peers
   int64_t records;        // Record[routes]; read by peers
   int64_t targets;        // Target[routes], of 4 bytes
-  int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * ranks + 2]
+  int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * local_ranks + 2]
   int64_t sizes;          // Sizes
-  int64_t peer_routes;    // Source[ranks]
-  int64_t marks;          // Mark[ranks][rounds + 1]; read by peers
-  int64_t marks_seen;     // Mark[rounds + 1][sources]
-  int64_t first_rows;     // int[ranks][nodes][local experts]
+  int64_t peer_routes;    // PeerRoutes[local_ranks]
+  int64_t marks;          // Mark[local_ranks][rounds + 1]; read by peers
+  int64_t marks_seen;     // Mark[rounds + 1][senders]
+  int64_t first_rows;     // int[local_ranks][nodes][local experts]
   int64_t gaps;           // Gap[local experts]
   int64_t end;
 
@@ -165,21 +166,23 @@ struct PlanRegion {
 
 // What every planning kernel knows.
 struct PlanContext {
-  char* windows;
+  char* windows;  // [local_ranks, kWindowStride]
   int local_rank;
   int local_ranks;
   int experts;
   int slots_per_token;
   int node;
   int nodes;
-  int rounds;  // 0 in one node; these three are `Banks` in hybrid_ep/_layout.py
+  // These three are `Rounds` in hybrid_ep/_core/layout.py.
+  int rounds;  // 0 in a group of one node
   int round_tokens;
-  int buffer_rows;
+  int buffer_rows;  // of one send or receive buffer
   int top_k;
   PlanRegion region;
 
   __host__ __device__ int local_experts() const { return experts / (local_ranks * nodes); }
   __host__ __device__ bool alone() const { return local_ranks * nodes == 1; }
+  // The most tokens that one round brings to a forwarder.
   __host__ __device__ int span() const { return nodes * round_tokens; }
 
   template <typename T>
@@ -191,41 +194,42 @@ struct PlanContext {
 struct PublishParams {
   PlanContext context;
   Routing routing;
-  int* routing_indices;  // out, [tokens, width]: the route's element of `routing`, or -1
-  int* sources;  // out, [tokens, width]: the slots to sum; `fill_tables` adds this rank's rows
+  int* routing_indices;  // out, [tokens, top_k]: the route's index in `routing`, or -1
+  int* sources;          // out, [tokens, top_k]: slots to sum; `fill_tables` adds own rows
 };
 
 struct CountParams {
   PlanContext context;
   RowLayout row_layout;
-  int64_t* tokens_per_expert;         // out
-  int64_t* padded_tokens_per_expert;  // out
-  int* expert_offsets;                // out
-  uint64_t* identity;                 // out: the epoch at which the plan was made
+  int64_t* tokens_per_expert;         // out, [local experts]
+  int64_t* padded_tokens_per_expert;  // out, [local experts]
+  int* expert_offsets;                // out, [local experts]: where each expert's rows end
+  uint64_t* identity;                 // out, [1]: the epoch at which the plan was made
   Bounds bounds;                      // out
-  bool* overflowed;                   // out, for a static plan
-  Misrouting* misrouting;             // likewise
+  bool* overflowed;                   // out, [1]; only for a static plan
+  Misrouting* misrouting;             // out, [1], pinned; only for a static plan
   HostCounts host_counts;             // out
-  Counters* counters;
+  Counters* counters;                 // [1]
 };
 
-// It may be launched before the host knows the sizes. If they pass the space, it does nothing.
+// `fill_tables` may be launched before the host knows the sizes. If they exceed the space that is
+// given here, it does nothing.
 struct FillParams {
   PlanContext context;
   RowLayout row_layout;
   int space_for_rows;
   int space_for_tokens;
-  int* routing_indices;
-  int* sources;
-  Item* pulls;       // out, [visits]
-  Item* pushes;      // out, [remote visits]
-  Origin* origins;   // out, [entries]
-  int* row_indices;  // out: each entry's row, then the rows that are padding, then the unused ones
+  int* routing_indices;  // [tokens, top_k], from `publish_routes`; dropped own routes become -1
+  int* sources;          // [tokens, top_k], from `publish_routes`; own routes get their rows
+  Item* pulls;           // out, [tokens received]
+  Item* pushes;          // out, [tokens received from peers]
+  Origin* origins;       // out, [entries]
+  int* row_indices;      // out, [entries + idle rows]: entries' rows, padding rows, unused rows
 };
 
-// A rank that is alone publishes nothing beforehand, since no barrier follows.
+// A group of one rank needs no barrier, so there `count_rows` also publishes the routes.
 struct SizingParams {
-  PublishParams publish;  // only for such a rank
+  PublishParams publish;  // only in a group of one rank
   CountParams count;
 };
 
@@ -233,7 +237,7 @@ void publish_routes(const PublishParams& params, const Launcher& launcher);
 void count_rows(const SizingParams& params, const Launcher& launcher);
 void fill_tables(const FillParams& params, const Launcher& launcher);
 
-// The steps of a static plan that no barrier parts. A small batch takes them in one launch.
+// The steps of a static plan that no barrier separates. A small batch runs them in one launch.
 struct CompleteParams {
   SizingParams sizing;
   FillParams fill;

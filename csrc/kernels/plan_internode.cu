@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The tokens before a node's in the order of a bank, this rank's own node left out.
+// How many tokens precede a node's in a send or receive buffer, not counting this rank's own node.
 template <typename Tokens>
 __device__ int others_before(const PlanContext& c, int node, Tokens tokens) {
   int before = 0;
@@ -16,12 +16,12 @@ __device__ int others_before(const PlanContext& c, int node, Tokens tokens) {
   return before;
 }
 
-// Until a route has its spot, that word holds ~expert; for no route, 0.
+// Until a route has its prob index, that word holds ~expert, or 0 if there is no route.
 __device__ int node_of_route(int prob_index, Divider by_node) {
   return prob_index < 0 ? by_node(~prob_index) : -1;
 }
 
-// Gives a token's routes to one node their row and spots, and writes them in the letter.
+// Gives a token's routes to one node their row and prob indices, and writes them to the metadata.
 __device__ void write_token_routes(const SplitParams& p, int token, int node, int row,
                                    int16_t* out) {
   const PlanContext& c = p.context;
@@ -69,12 +69,12 @@ __global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const Spl
     }
     __syncthreads();
 
-    int numbered = 0;  // of `my_node`'s tokens
+    int numbered = 0;  // how many of `my_node`'s tokens have a number so far
     if (my_node < c.nodes) {
       const int rank = c.node * c.local_ranks + c.local_rank;
       p.metadata.header(my_node, round) = {required_size(p.routing, rank, max_routes, bad),
                                            totals[my_node]};
-      // As `Banks` in hybrid_ep/_layout.py.
+      // As `Rounds` in hybrid_ep/_core/layout.py: two receive buffers, then two send buffers.
       const int send_row = 2 * c.buffer_rows + others_before(c, my_node, [&](int n) {
                              return p.is_static ? c.round_tokens : totals[n];
                            });
@@ -111,11 +111,11 @@ __global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const Spl
   }
 }
 
-// A block for each round of each letter.
+// A block for each round of each node's metadata.
 __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinParams p) {
   __shared__ int sizes[kMaxNodes];
   const PlanContext& c = p.context;
-  // After a failure the letters hold anything.
+  // After a failure, the metadata may hold anything.
   if (c.at<Control>(c.local_rank, 0)->failed) return;
   for (int part = blockIdx.x; part < c.rounds * c.nodes; part += gridDim.x) {
     const int round = part / c.nodes, node = part % c.nodes;
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
     const bool own = node == c.node;
     const int before = own ? 0 : size(c.node) + others_before(c, node, size);
     const int total = size(c.node) + others_before(c, c.nodes, size);
-    // Each letter also clears as many tokens as it is short of.
+    // Each node's block also marks as unrouted as many tokens as that node is short of a round.
     const int part_index = own ? 0 : node + (node < c.node);
     const int first_cleared =
         p.sizes ? total + part_index * c.round_tokens - before - sizes[node] : before;
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
   }
 }
 
-// By one block.
+// One block takes the largest required size, and the first bad id, of all the round headers.
 __device__ void merge_required_sizes(const MarkParams& p, RequiredSize& result) {
   __shared__ int tokens, top_k, first_bad;
   const PlanContext& c = p.context;
@@ -167,7 +167,7 @@ __device__ void merge_required_sizes(const MarkParams& p, RequiredSize& result) 
   result = {tokens, top_k, worst.bad_rank, worst.bad_id};
 }
 
-// A thread for each start of a round in each destination's records.
+// A thread for each round and destination finds the round's first record by binary search.
 __global__ void __launch_bounds__(kThreads) mark_rounds_kernel(const MarkParams p) {
   const PlanContext& c = p.context;
   if (c.at<Control>(c.local_rank, 0)->failed) return;

@@ -1,31 +1,32 @@
-// Planning between nodes. It wraps a node's own planning (plan.h), which hardly changes.
+// Internode planning, which wraps the intranode planning of plan.h.
 //
-// `split_routes` writes each node a letter, with the routes of the tokens that go there. The rail
-// swaps letters. `join_routes` makes one routing of those that came: round r's tokens start at
-// token r * span, in the order of the relayed bank, and unrouted tokens fill the rest. The relay
-// publishes that as its own, and `mark_rounds` adds where each round's records start.
+// `split_routes` writes routing metadata for each node: the routes of the tokens that go there. The
+// ranks of a rail exchange it. `join_routes` makes one routing of the metadata that arrived: round
+// r's tokens start at token r * span, in the order of the receive buffer, and unrouted tokens fill
+// the rest. The forwarder publishes that routing as its own, and `mark_rounds` adds where each
+// round's records start.
 //
-// A static plan's transfers have fixed sizes, so there every node's part of a bank is a whole round
-// long, with the unrouted tokens at the end of each.
+// A static plan's transfers have fixed sizes. So there, each node's part of a send or receive
+// buffer is a whole round long, with its unrouted tokens at the end.
 //
-// In a letter the experts are numbered anew: by rank in their node, then by the sender's node, then
-// by local expert. So the node's stable sort keeps each source's routes apart and in order.
+// The metadata renumbers the experts: by local rank, then by the sender's node, then by local
+// expert. So the node's stable sort keeps each sender's routes apart and in order.
 #pragma once
 
 #include "kernels/plan.h"
 
 namespace hybrid_ep {
 
-// One round's part of a letter's head.
+// What the routing metadata says of one round.
 struct RoundHeader {
   RequiredSize required;  // of the sender, as far as this round's tokens show it
-  int tokens;
+  int tokens;             // that the round sends to the node
 };
 
-// A letter for each node: Parcel[rounds], then int16[rounds][round_tokens][width].
+// For each node: RoundHeader[rounds], then expert ids as int16[rounds][round_tokens][top_k].
 struct RoutingMetadata {
-  char* data;
-  int64_t bytes;  // of one
+  char* data;  // [nodes, bytes]
+  int64_t bytes;
 
   __device__ RoundHeader& header(int node, int round) const {
     return reinterpret_cast<RoundHeader*>(data + node * bytes)[round];
@@ -36,8 +37,8 @@ struct RoutingMetadata {
 };
 
 inline int64_t metadata_bytes(int64_t rounds, int64_t round_tokens, int64_t top_k) {
-  return round_up<int64_t>(rounds * (sizeof(RoundHeader) + round_tokens * top_k * sizeof(int16_t)),
-                           16);
+  const int64_t round_bytes = sizeof(RoundHeader) + round_tokens * top_k * sizeof(int16_t);
+  return round_up<int64_t>(rounds * round_bytes, 16);
 }
 
 struct SplitParams {
@@ -45,11 +46,10 @@ struct SplitParams {
   Routing routing;
   RoutingMetadata metadata;  // out
   bool is_static;
-  // Out, [tokens, width]. Rows are those of the window, and cells count from the round's first.
-  int* routing_indices;  // the route's element of the routing, or -1
-  int* sources;          // on a token's first route to a node, its row in the banks; else kNoTerm
-  int*
-      prob_indices;  // where the route's prob lies: that row * width + its column in the row's tail
+  // Out, each [tokens, top_k]. Row indices count through all four send and receive buffers.
+  int* routing_indices;  // the route's index in its round's part of the routing, or -1
+  int* sources;          // on a token's first route to a node, its row; else kNoSource
+  int* prob_indices;     // that row * top_k + the prob's column behind the row's values
 };
 
 struct JoinParams {
@@ -57,8 +57,8 @@ struct JoinParams {
   RoutingMetadata sent;
   RoutingMetadata received;
   int top_k;
-  int16_t* routing;  // out, [rounds * span, width]
-  int* sizes;        // out, pinned, [rounds][sent, received][nodes]: tokens; null if static
+  int16_t* routing;  // out, [rounds * span, top_k]
+  int* sizes;        // out, pinned, [rounds, 2, nodes]: tokens sent, received; null if static
 };
 
 struct MarkParams {
@@ -70,8 +70,8 @@ struct MarkParams {
 
 void split_routes(const SplitParams& params, const Launcher& launcher);
 void join_routes(const JoinParams& params, const Launcher& launcher);
-// After `publish_routes`. It also puts the whole rail's demand in the summary; for a static
-// plan, only this rank's.
+// Runs after `publish_routes`. It also puts the whole rail's required size in the summary or, for a
+// static plan, only this rank's.
 void mark_rounds(const MarkParams& params, const Launcher& launcher);
 
 void load_plan_internode(const Launcher& launcher);

@@ -1,6 +1,6 @@
-// As scatter_fp8_vectorized.cu, for wide tokens that stay quantised. A warp brings a whole token
-// into shared memory, in the form that it has in a window, and bulk copies write its rows. Memory
-// takes whole rows faster than pieces. Prefetching a token into L2 only makes it slower.
+// The FP8 scatter with TMA, for large hidden sizes when the output stays quantised. A warp brings a
+// whole token into shared memory, laid out as in a window, and TMA writes its rows, because memory
+// takes whole rows faster than pieces. scatter_fp8_vectorized.cu covers the other cases.
 #include "device/fp8.cuh"
 #include "device/mover.cuh"
 #include "device/ptx.cuh"
@@ -21,10 +21,11 @@ __host__ __device__ int stage_bytes(int hidden) { return round_up(token_bytes(hi
 
 #if HYBRID_EP_HAS_TMA
 
-// By a whole warp.
+// A whole warp quantises one token into its stage.
 template <Type kType>
 __device__ void quantise_into(char* stage, const char* token, int hidden) {
-  constexpr int kVectors = kType == kFloat32 ? 2 : 4;  // that a lane loads at a time
+  constexpr int kVectors =
+      kType == kFloat32 ? 2 : 4;  // of eight values, that a lane loads at a time
 #pragma unroll 1
   for (int first = 0; first < hidden; first += kVectors * kWarpValues) {
     const int mine = first + 8 * lane_id();
@@ -44,7 +45,7 @@ __device__ void quantise_into(char* stage, const char* token, int hidden) {
   }
 }
 
-// By a whole warp, to each lane's row.
+// A whole warp writes the token's scales to each lane's row.
 __device__ void write_scales(const Fp8ScatterParams& p, const char* stage, int row) {
   const auto* const scales = reinterpret_cast<const float*>(stage + p.hidden);
   for (uint32_t left = __ballot_sync(kAllLanes, row != kNoSource); left; left &= left - 1) {
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_fp8_tma_kernel(cons
   const uint32_t address = shared_address(stage);
   const SharedBarrier loaded{shared_address(&barriers[warp_id()])};
   if (lane_id() == 0) loaded.init(1);
-  // Orders the ordinary writes of earlier kernels before bulk copies.
+  // Orders the ordinary writes of earlier kernels before the TMA copies.
   fence_global_proxy();
   const Stopwatch stopwatch(p.check.update);
   if (poison_if_failed(p.check)) return poison(fp8.scales_span);
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_fp8_tma_kernel(cons
     int row = load_entry(table, item, lane_id());
     // Every lane's stores must have read the stage before it is overwritten.
     wait_tma_stores_read();
-    // Orders the barrier's set-up, and ordinary accesses to the stage, before a bulk load.
+    // Orders the mbarrier's set-up, and ordinary accesses to the stage, before a TMA load.
     fence_shared_proxy();
     __syncwarp();
     if (item.count && (item.local_rank != kLocal || fp8.local_is_fp8)) {
@@ -96,7 +97,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_fp8_tma_kernel(cons
       loaded.wait(loads++ % 2);
     } else if (item.count) {
       quantise_into<kType>(stage, p.from.of(item), hidden);
-      // Orders those writes before the bulk stores that read them.
+      // Orders those writes before the TMA stores that read them.
       fence_shared_proxy();
       __syncwarp();
     }
@@ -110,11 +111,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_fp8_tma_kernel(cons
     }
     item = next;
     if (!first) continue;
-    // Their chains of lookups overlap the first stores.
+    // The side jobs run here, so that their dependent loads overlap the first stores.
     scatter_side_jobs<16>(p);
     zero_rows<4>(p.padding, fp8.scales, scale_bytes(hidden));
   }
-  // The barrier that follows vouches for these writes: finish them, and order them before it.
+  // The next barrier tells peers that these writes are done: finish them, and order them before it.
   wait_tma_stores_written();
   fence_global_proxy();
 #endif
@@ -134,7 +135,7 @@ int fitting_stages(int hidden, const Launcher& launcher) {
 bool suits_fp8_tma(const Fp8ScatterParams& params, const Launcher& launcher) {
   const ScatterParams& p = params.scatter;
   if (!launcher.tma || params.dequantises || !params.hidden) return false;
-  // Narrower tokens would keep too little in flight, and a short table is better cut into chunks.
+  // Smaller tokens would keep too few bytes in flight, and a short table is better cut into chunks.
   const int stages = fitting_stages(params.hidden, launcher);
   return kMinWarps <= stages && stages <= kMaxWarps * 3 / 2 &&
          p.table.count >= kMinWarps * launcher.sms &&
@@ -142,10 +143,10 @@ bool suits_fp8_tma(const Fp8ScatterParams& params, const Launcher& launcher) {
 }
 
 void scatter_rows_fp8_tma(const Fp8ScatterParams& params, const Launcher& launcher) {
-  // Only a peer's latency calls for every stage that fits.
+  // Only hiding a peer's latency needs every stage that fits.
   const int wanted = params.scatter.from.windows.data ? kMaxWarps : kLocalWarps;
   const int warps = std::min(wanted, fitting_stages(params.hidden, launcher));
-  // Small bulk copies spare the memory and burden the SM, so they go by which of the two is busier.
+  // Storing scales with TMA spares the memory but costs SM time, so it pays only with many SMs.
   const bool tma_scales =
       launcher.sms > kFewSms && common_alignment(scale_bytes(params.hidden), {params.scales}) == 16;
   launcher.launch(kernel_for(params.type), Params{params, tma_scales}, params.scatter.table.count,

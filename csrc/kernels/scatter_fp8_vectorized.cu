@@ -1,5 +1,5 @@
-// One row to many, through e4m3. A token is quantised where it is first read: on its way to the
-// window or, if it is this rank's own, in the pull. So its rows are the same on every rank.
+// Copies one row to many through e4m3. A token is quantised where it is first read: on its way to
+// the window or, if it is this rank's own, in the pull. So its rows are the same on every rank.
 #include "device/fp8.cuh"
 #include "device/mover.cuh"
 #include "device/ptx.cuh"
@@ -8,7 +8,7 @@ namespace hybrid_ep {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kMaxVectors = 8;  // that a lane holds of a chunk
+constexpr int kMaxVectors = 8;  // of eight values, that a lane holds of a chunk
 constexpr int kStages = 6;
 
 struct Stage {
@@ -41,7 +41,7 @@ class ChunkStream {
 
   // Drops the oldest chunk, and fetches the next one in its place.
   __device__ void refill() {
-    // Every lane has read it by now.
+    // Every lane must have read the stage before it is overwritten.
     __syncwarp();
     const Item item = load_item(table_, chunking_.item(unit_));
     if (item.count && brings(item)) {

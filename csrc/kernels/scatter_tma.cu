@@ -1,4 +1,4 @@
-// One row to many, with bulk copies: global -> shared once, shared -> global for each copy.
+// Copies one row to many with TMA: global to shared once, and shared to global for each copy.
 #include "device/mover.cuh"
 #include "device/ptx.cuh"
 
@@ -12,7 +12,7 @@ constexpr int kStaticSharedBytes = 1024;
 struct Params {
   ScatterParams scatter;
   Chunking chunking;
-  int subwarps;  // a warp splits into this many teams of lanes, each with a stage of its own
+  int subwarps;  // a warp splits into this many sub-warps, each with a stage of its own
 };
 
 __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_tma_kernel(const Params params) {
@@ -28,13 +28,13 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_tma_kernel(const Pa
   const SharedBarrier loaded{shared_address(&barriers[warp_id()])};
 
   if (lane_id() == 0) loaded.init(params.subwarps);
-  // Orders the barrier's set-up before bulk copies.
+  // Orders the mbarrier's set-up before the TMA copies.
   fence_shared_proxy();
   __syncwarp();
 
   wait_for_previous_kernel();
   let_next_kernel_start();
-  // Likewise the ordinary writes of earlier kernels.
+  // Orders the ordinary writes of earlier kernels before the TMA copies.
   fence_global_proxy();
   const Stopwatch stopwatch(p.check.update);
   const Table table = resolve(p.table);
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_tma_kernel(const Pa
   Item item = load_item(table, chunking.item(unit));
   if (poison_if_failed(p.check)) return;
 
-  // The warp goes on while its first team has work.
+  // The warp goes on while its first sub-warp has work.
   const auto has_work = [&] { return unit - subwarp * grid_warps() < units; };
   for (uint32_t iteration = 0; iteration == 0 || has_work(); ++iteration, unit += stride) {
     if (has_work()) {
@@ -59,13 +59,13 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_tma_kernel(const Pa
       }
       item = next;
     }
-    // Their chains of lookups overlap the first stores.
+    // The side jobs run here, so that their dependent loads overlap the first stores.
     if (iteration == 0) scatter_side_jobs<16>(p);
     // Every lane's stores must have read the stage before the next load overwrites it.
     wait_tma_stores_read();
     __syncwarp();
   }
-  // The barrier that follows vouches for these writes: finish them, and order them before it.
+  // The next barrier tells peers that these writes are done: finish them, and order them before it.
   wait_tma_stores_written();
   fence_global_proxy();
 #endif
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) scatter_tma_kernel(const Pa
 
 void scatter_rows_tma(const ScatterParams& p, const Launcher& launcher) {
   const Chunking chunking(p.row_bytes, kMaxChunkBytes, 128);
-  // Fill the SM's shared memory with loads in flight, whatever the row's width. Local memory would
-  // do with less; a peer's latency does not.
+  // Fills the SM's shared memory with loads in flight, whatever the size of a row. Reading this
+  // GPU's memory would need fewer, but hiding a peer's latency needs them all.
   const int budget = launcher.shared_bytes - kStaticSharedBytes;
   int subwarps = 1;
   while (subwarps < 32 && kMaxWarps * subwarps * chunking.chunk_bytes < budget * 7 / 8)

@@ -1,4 +1,4 @@
-// One row to many, through registers: for sm_80, and for rows that bulk copies cannot take.
+// Copies one row to many with vectorised loads and stores: for sm_80, and for rows TMA cannot take.
 #include "device/mover.cuh"
 
 namespace hybrid_ep {

@@ -44,7 +44,7 @@ class TokenStream {
       }
       if ((offset_ += Chunk<kBytes, kWords>::kMaxBytes) >= p_.row_bytes) {
         offset_ = 0;
-        // An item with more rows than a warp has lanes is gone through again.
+        // An item with more rows than a warp has lanes is fetched again for each 32 rows.
         if ((item_.count -= 32) <= 0) item_ = load_item(table_, index_ += grid_warps());
       }
     }

@@ -1,5 +1,6 @@
-// Many rows into one, with bulk loads. A block is several pipelines. In each, one warp loads terms
-// into a ring of stages, and the others add them up in registers and write the sums.
+// Sums many rows to one with TMA loads. A block has several pipelines. In each, a producer warp
+// loads the sources into a ring of stages, and consumer warps add them up in registers and write
+// the sums.
 #include "device/mover.cuh"
 #include "device/ptx.cuh"
 
@@ -7,7 +8,7 @@ namespace hybrid_ep {
 namespace {
 
 constexpr int kMaxWarps = 16;
-constexpr int kMaxConsumers = 4;  // warps of one pipeline
+constexpr int kMaxConsumers = 4;  // consumer warps of one pipeline
 constexpr int kMaxWords = 8;      // of 16 bytes, that one thread adds of a chunk
 constexpr int kWarpWordBytes = 32 * 16;
 constexpr int kMaxStages = 128;  // of the whole block
@@ -20,16 +21,16 @@ struct Params {
   int consumers;
   int words;
   int stages;       // of one pipeline
-  int stage_bytes;  // what the adders cover, which may be more than a chunk
+  int stage_bytes;  // what the consumers read, which may be more than a chunk
 };
 
 #if HYBRID_EP_HAS_TMA
 
-// What the loader tells the adders about a stage.
+// What the producer tells the consumers about a stage.
 struct StageHeader {
-  char* out;  // where the sum goes, on its last term; else null
+  char* out;  // where the sum goes, on its last source; else null
   float weight;
-  int16_t words;   // of the chunk
+  int16_t words;   // the chunk's size, in words of 16 bytes
   int16_t loaded;  // false if the stage only ends a sum
 };
 
@@ -40,7 +41,7 @@ struct alignas(16) Stage {
 };
 static_assert(sizeof(StageHeader) == 16 && sizeof(Stage) * kMaxStages <= kStaticSharedBytes);
 
-// One warp's position in its pipeline's ring, as addresses in shared memory.
+// One warp's current stage in its pipeline's ring, as addresses in shared memory.
 struct Ring {
   uint32_t stages;
   uint32_t chunks;
@@ -79,8 +80,8 @@ __device__ void load_sources(const Params& params, const Table& table, Ring ring
   const auto item_at = [&](int ahead) {
     return load_item(table, chunking.item(unit + ahead * stride));
   };
-  // An item leads to its terms, and a term to its weight. Each lookup runs one unit further ahead
-  // than the one that needs it, so the loop never waits for a chain of them.
+  // An item leads to its sources, and a source to its weight. Each lookup runs one unit further
+  // ahead than the one that needs it, so the loop never waits for a chain of dependent loads.
   Item item = item_at(0), item1 = item_at(1), item2 = item_at(2);
   int source = load_entry(table, item, lane_id()), source1 = load_entry(table, item1, lane_id());
   RawWeight raw_weight(p.weights, source);
@@ -97,7 +98,7 @@ __device__ void load_sources(const Params& params, const Table& table, Ring ring
       const float weight = raw_weight.value(p.weights, source);
       const char* const from = source_address(p, source) + offset;
       const uint32_t live = __ballot_sync(kAllLanes, source != kNoSource);
-      // With no term at all, one empty stage still goes round: it may have a sum to end.
+      // With no source at all, one empty stage is still sent, since it may have a sum to end.
       const uint32_t issuing_lanes = live ? live : 1;
       const int turns = __popc(issuing_lanes);
       const int my_turn =
@@ -114,7 +115,7 @@ __device__ void load_sources(const Params& params, const Table& table, Ring ring
             ring.full().arrive();
           }
         }
-        // No lane may get a lap ahead of another: a parity cannot tell laps apart.
+        // No lane may get a whole pass of the ring ahead: a parity cannot tell passes apart.
         __syncwarp();
       }
       if (last_batch) break;
@@ -145,11 +146,11 @@ __device__ void add_sources(uint32_t units, Ring ring, uint32_t unit, uint32_t s
       uint4 words[kWords];
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words[i] = load_shared(ring.chunk() + i * kWarpWordBytes);
-      // Orders these reads before the bulk load that will overwrite the stage.
+      // Orders these reads before the TMA load that will overwrite the stage.
       fence_shared_proxy();
-      // Each lane for itself: racecheck does not let one lane's arrival speak for its warp.
+      // Every lane arrives, because racecheck does not accept one lane's arrival for its warp.
       ring.empty().arrive();
-      // Only now: with few SMs, the time that a stage takes to go round sets the speed.
+      // Adds only after releasing the stage: with few SMs, the stages' turnover sets the speed.
       if (header.loaded) {
 #pragma unroll
         for (int i = 0; i < kWords; ++i) sums[i].add(words[i], header.weight);
@@ -178,10 +179,10 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_tma_kernel(const Params
     all.full().init(1);
     all.empty().init(params.consumers * 32);
   }
-  // Orders the barriers' set-up before bulk copies.
+  // Orders the mbarriers' set-up before the TMA copies.
   fence_shared_proxy();
   wait_for_previous_kernel();
-  // Likewise the ordinary writes of earlier kernels.
+  // Orders the ordinary writes of earlier kernels before the TMA copies.
   fence_global_proxy();
   const Stopwatch stopwatch(p.check.update);
   const Table table = resolve(p.table);
@@ -189,7 +190,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_tma_kernel(const Params
   clear_probs(p.probs);
   __syncthreads();
 
-  // The adders come first, so that they fall evenly on the SM's four schedulers.
+  // The consumer warps come first, so that they fall evenly on the SM's four schedulers.
   const int consumer_warps = params.pipelines * params.consumers;
   const bool is_consumer = warp_id() < consumer_warps;
   const int pipeline = is_consumer ? warp_id() / params.consumers : warp_id() - consumer_warps;
@@ -199,7 +200,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) sum_tma_kernel(const Params
   const uint32_t unit = pipeline * gridDim.x + blockIdx.x, stride = params.pipelines * gridDim.x;
   if (!is_consumer) return load_sources(params, table, ring, unit, stride);
 
-  // The adders would be idle until the first terms arrive.
+  // The consumers move the probs, since they would be idle until the first sources arrive.
   sum_probs(p.probs, {static_cast<int>(threadIdx.x), consumer_warps * 32});
   const int consumer = warp_id() % params.consumers;
   const uint32_t units = params.chunking.units(table);
@@ -232,7 +233,7 @@ void sum_rows_tma(const SumParams& p, const Launcher& launcher) {
   const int words = needed == 7 ? 7 : round_up(needed, 2);
   const int stage_bytes = consumers * words * kWarpWordBytes;
   const int pipelines = kMaxWarps / (consumers + 1);
-  // The rings take all the shared memory there is: see scatter_rows_bulk.
+  // The rings take all of the shared memory, to hide a peer's latency: see scatter_rows_tma.
   const int fitting = (launcher.shared_bytes - kStaticSharedBytes) / stage_bytes;
   const int stages = std::min(fitting, kMaxStages) / pipelines;
   launcher.launch(kernel_for(p.type),

@@ -1,4 +1,4 @@
-// Many rows into one, through registers: for sm_80, and for rows that bulk copies cannot take.
+// Sums many rows to one with vectorised loads and stores: for sm_80, and for rows TMA cannot take.
 #include "device/mover.cuh"
 
 namespace hybrid_ep {
