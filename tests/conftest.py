@@ -19,7 +19,7 @@ import torch
 from .harness.nursery import Nursery
 from .harness.ranks import Ranks
 
-BACKENDS = ("cpu", "cuda-bulk", "cuda-plain")
+BACKENDS = ("cpu", "cuda-tma", "cuda-vectorized")
 WORLD_SIZE = 8
 NODES = ("2x2", "2x4", "4x2", "3x2", "4x1")
 

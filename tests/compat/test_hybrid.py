@@ -57,8 +57,8 @@ class Inputs(Group):
 
 
 def check_permute(me, deterministic):
-    torch._C._set_deterministic_algorithms(deterministic, warn_only=True)
-    me.cleanup.callback(torch._C._set_deterministic_algorithms, True, warn_only=True)
+    torch.set_deterministic_debug_mode("warn" if deterministic else "default")
+    me.cleanup.callback(torch.set_deterministic_debug_mode, "warn")
     buffer, group = make_buffer(me), Inputs(me, replace(CASE, pad_multiple=(4,)))
     x, scales = group.mine(group.xs).requires_grad_(), group.mine(group.scales)
     for form in group.forms():

@@ -16,7 +16,7 @@ from hybrid_ep.compat import _pool
 from ..programs import run_python
 
 MODULES = ("deep_ep", "deep_ep.hybrid_ep_buffer", "deep_ep.utils", "hybrid_ep_cpp")
-ONE_MOVER = ["cpu", "cuda-bulk"]  # the layer has no kernels of its own
+ONE_MOVER = ["cpu", "cuda-tma"]  # the layer has no kernels of its own
 
 
 def forget_modules(patch):

@@ -171,7 +171,7 @@ def test_num_worst_tokens(me):
     assert me.rank != 0 or too_few.isnan().any()
 
 
-@pytest.mark.ranks(2, backends=["cuda-bulk"])
+@pytest.mark.ranks(2, backends=["cuda-tma"])
 def test_an_asynchronous_call_follows_the_callers_stream_and_leaves_it_free(me):
     buffer = import_deep_ep(me).Buffer(me.group)
     x = torch.zeros(64, 256, dtype=torch.bfloat16, device=me.device)
@@ -195,7 +195,7 @@ def test_an_asynchronous_call_follows_the_callers_stream_and_leaves_it_free(me):
     assert rows[:, 0].tolist() == [1] * 64 + [2] * 64
 
 
-@pytest.mark.ranks(1, backends=["cuda-bulk"])
+@pytest.mark.ranks(1, backends=["cuda-tma"])
 def test_a_call_follows_an_asynchronous_one_with_no_event_between(me):
     buffer = import_deep_ep(me).Buffer(me.group)
     x = torch.ones(64, 256, dtype=torch.bfloat16, device=me.device)

@@ -38,7 +38,7 @@ class Rank:
     rank: int
     size: int
     group: dist.ProcessGroup
-    backend: str  # "cpu", "cuda-bulk" or "cuda-plain"
+    backend: str  # "cpu", "cuda-tma" or "cuda-vectorized"
     device: torch.device
     cleanup: contextlib.ExitStack
     nodes: int = 1
@@ -79,9 +79,9 @@ class Rank:
 
     def choose_mover(self, backend):
         if self.backend != "cpu":
-            backend.queue.bulk = bulk = self.backend == "cuda-bulk"
+            backend.queue.bulk = bulk = self.backend == "cuda-tma"
             if backend.queue.bulk != bulk:
-                pytest.skip("this card has no bulk copies")
+                pytest.skip("this GPU has no TMA")
 
     def regroup(self, *groups, backend="gloo"):
         """From the whole world, moves into one of these new groups. False if it is in none."""
@@ -192,7 +192,7 @@ def _serve(pipe, rank, folder, world_size, device_type, prepare, nccl):
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     # Fills `torch.empty` with NaN, which shows up any row that is never written.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch.set_deterministic_debug_mode("warn")
     timeout = timedelta(seconds=CASE_SECONDS)
     store = dist.FileStore(f"{folder}/store", world_size)
     kind = "nccl" if nccl and device_type == "cuda" else "gloo"

@@ -11,7 +11,7 @@ from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 
 from ..cases import Case, Group, check_case
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 def assert_final(buffer, plan, x, error, match):
@@ -147,7 +147,7 @@ def test_settings_that_differ_are_named_on_every_rank(me, name, value):
     check_case(me, Case())
 
 
-@pytest.mark.ranks(2, backends=["cuda-bulk"])
+@pytest.mark.ranks(2, backends=["cuda-tma"])
 def test_devices_that_differ_are_named_on_every_rank(me):
     with pytest.raises(ValueError, match=r"^device must be the same"):
         me.buffer(device="cpu" if me.rank else me.device)

@@ -17,7 +17,7 @@ from ..cases import MIXED, Case, Group, check_case, check_dispatch
 from ..harness.ranks import Ranks
 from ..programs import run_python, run_ranks
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 @pytest.mark.ranks(backends=ONE_MOVER)

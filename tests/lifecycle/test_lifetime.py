@@ -17,7 +17,7 @@ from hybrid_ep._transport.threads import Thread
 from ..cases import Case, Group, check_case
 from ..programs import run_python, run_ranks
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 @pytest.mark.ranks(1, "2x2", backends=ONE_MOVER)

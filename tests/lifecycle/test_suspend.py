@@ -12,8 +12,8 @@ from hybrid_ep import HybridEPError
 from ..cases import MIXED, Case, Group, check_case, check_combine, check_dispatch
 from ..operations.test_graphs import Step
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
-BULK = ["cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
+TMA = ["cuda-tma"]
 
 
 @pytest.mark.ranks(1, 4, "2x2", backends=ONE_MOVER)
@@ -103,7 +103,7 @@ def test_a_rank_that_does_something_else(me, other):
     me.meet()
 
 
-@pytest.mark.ranks(1, 4, "2x2", backends=BULK)
+@pytest.mark.ranks(1, 4, "2x2", backends=TMA)
 def test_a_graph_survives(me):
     case = Case(hidden=256, static=MIXED)
     buffer = case.buffer(me)
@@ -117,7 +117,7 @@ def test_a_graph_survives(me):
         step.check(Group(Case(hidden=256, static=MIXED, seed=seed), me.size, me.nodes))
 
 
-@pytest.mark.ranks(8, backends=BULK)
+@pytest.mark.ranks(8, backends=TMA)
 @pytest.mark.alone
 def test_the_driver_gets_the_memory_back_at_the_deepseek_v3_shape(me):
     """With a graph captured before, and a forked child that lives throughout."""

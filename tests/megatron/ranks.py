@@ -14,7 +14,7 @@ from megatron_integration import _buffers
 from ..conftest import runner
 
 RANKS = 4
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 _RUNNER = None
 _UNINITIALISED = {}

@@ -64,7 +64,7 @@ def make_real_layer(me, dispatcher, **settings):
     return TransformerLayer(config, spec.submodules).mlp.to(me.device)
 
 
-@pytest.mark.ranks(RANKS, backends=["cuda-bulk"])
+@pytest.mark.ranks(RANKS, backends=["cuda-tma"])
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "grouped tensor", "rank capacity"])
 def test_transformer_engines_experts(me, recipe):
     from megatron.core.extensions.transformer_engine import HAVE_TE

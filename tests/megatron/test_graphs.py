@@ -37,8 +37,8 @@ def use_a_stream_that_can_capture(me):
     """For warming up too: a parameter's gradient stays with the stream that first used it."""
     if me.device.type == "cuda":
         # Torch's deterministic scatters are not all fit for capture.
-        torch._C._set_deterministic_algorithms(False)
-        me.cleanup.callback(torch._C._set_deterministic_algorithms, True, warn_only=True)
+        torch.set_deterministic_debug_mode("default")
+        me.cleanup.callback(torch.set_deterministic_debug_mode, "warn")
         torch.cuda.synchronize()
         me.cleanup.enter_context(torch.cuda.stream(torch.cuda.Stream()))
         me.cleanup.callback(torch.cuda.synchronize)

@@ -12,7 +12,7 @@ from ..programs import run_python, run_ranks
 
 pytestmark = pytest.mark.megatron
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 MODEL = """
     --num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32
     --max-position-embeddings 32 --tokenizer-type NullTokenizer --vocab-size 256

@@ -19,7 +19,7 @@ from ..cases import Case, Group, check_case
 from ..lifecycle.test_failures import assert_final, interrupt_once
 from ..programs import run_ranks
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 @pytest.mark.ranks("2x2", "3x2")
@@ -276,7 +276,7 @@ def test_ctrl_c_while_connecting_aborts_the_attempt(me):
     assert aborted.is_set()
 
 
-@pytest.mark.ranks("2x1", backends=["cuda-bulk"])
+@pytest.mark.ranks("2x1", backends=["cuda-tma"])
 def test_a_first_transfer_that_never_arrives_is_aborted(me):
     """NCCL has connected, but rank 1's kernel does not start, as if the link carried nothing."""
     start, aborted, abort = NcclEngine.start, [], NcclEngine.abort

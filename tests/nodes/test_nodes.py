@@ -86,7 +86,7 @@ def test_a_fabric_is_used_as_far_as_it_really_reaches(me, domains, nodes, outsid
     check_nodes(me, nodes, None)
 
 
-@pytest.mark.ranks(4, backends=["cuda-bulk"])
+@pytest.mark.ranks(4, backends=["cuda-tma"])
 def test_two_hosts_with_whatever_fabric_the_card_has(me):
     place_on_hosts(me, "aabb")
     buffer = CASE.buffer(me)

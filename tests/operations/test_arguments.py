@@ -61,7 +61,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-@pytest.mark.ranks(2, backends=["cpu", "cuda-bulk"])
+@pytest.mark.ranks(2, backends=["cpu", "cuda-tma"])
 def test_wrong_calls_on_one_rank_send_nothing(me):
     buffer = me.buffer()
     ids = torch.tensor([[0, 2]] * 5, device=me.device)

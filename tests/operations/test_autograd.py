@@ -13,7 +13,7 @@ import hybrid_ep
 from ..cases import Case, Group
 from ..conftest import NODES
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 def layer(buffer, routing, x, probs, weight):
@@ -173,7 +173,7 @@ def test_higher_order_and_forward_mode_gradients_are_refused(me):
         hybrid_ep.combine(forward_ad.make_dual(x.detach(), torch.ones(2, 4)), plan)
 
 
-@pytest.mark.ranks(2, backends=["cpu", "cuda-bulk"])
+@pytest.mark.ranks(2, backends=["cpu", "cuda-tma"])
 @pytest.mark.parametrize("send", ["dispatch", "dispatch_quantized"])
 def test_checkpointing_a_dispatch_with_no_gradient_when_a_rank_saves_nothing(me, send):
     buffer, weight = me.buffer(), torch.ones((), device=me.device, requires_grad=True)

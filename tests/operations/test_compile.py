@@ -14,7 +14,7 @@ import hybrid_ep
 
 from ..cases import Case, Group
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 STATIC = {"capacity": 40, "zero_unused": True, "pad_multiple": 4}
 
 

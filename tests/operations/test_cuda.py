@@ -14,8 +14,8 @@ from ..cases import MIXED, Case, Group, check_case
 from ..harness import traces
 from .test_fp8 import check_quantised
 
-BOTH = ["cuda-bulk", "cuda-plain"]
-BULK = ["cuda-bulk"]
+BOTH = ["cuda-tma", "cuda-vectorized"]
+TMA = ["cuda-tma"]
 
 
 def test_python_mirrors_the_extension():
@@ -72,7 +72,7 @@ def test_a_window_past_32_bits(me):
     me.cleanup.callback(torch.cuda.empty_cache)
 
 
-@pytest.mark.ranks(1, 4, "2x2", backends=BULK)
+@pytest.mark.ranks(1, 4, "2x2", backends=TMA)
 def test_two_streams_share_a_buffer(me):
     buffer = me.buffer()
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
@@ -98,11 +98,11 @@ def test_two_streams_share_a_buffer(me):
     assert all((tensor == -7).all() for tensor in litter)
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=BULK)
+@pytest.mark.ranks(1, 2, "2x1", backends=TMA)
 def test_results_outside_deterministic_mode(me):
     """The other tests run in it, which takes another way to allocate."""
-    torch._C._set_deterministic_algorithms(False)
-    me.cleanup.callback(torch._C._set_deterministic_algorithms, True, warn_only=True)
+    torch.set_deterministic_debug_mode("default")
+    me.cleanup.callback(torch.set_deterministic_debug_mode, "warn")
     for case in (Case((24, 0), hidden=391, pad_multiple=(8,)), Case((0,)), Case(static=MIXED)):
         buffer = case.buffer(me)
         check_quantised(me, *check_case(me, case, buffer))
@@ -110,7 +110,7 @@ def test_results_outside_deterministic_mode(me):
     assert direct == (me.nodes == 1)
 
 
-@pytest.mark.ranks(1, backends=BULK)
+@pytest.mark.ranks(1, backends=TMA)
 def test_a_plan_that_finds_no_memory_does_not_spoil_the_next(me):
     buffer = me.buffer()
     planner = buffer._exchange.backend.planner
@@ -127,7 +127,7 @@ def test_a_plan_that_finds_no_memory_does_not_spoil_the_next(me):
     check_case(me, Case(), buffer)
 
 
-@pytest.mark.ranks(8, "2x4", backends=BULK)
+@pytest.mark.ranks(8, "2x4", backends=TMA)
 def test_nccl_on_a_side_stream_in_either_order(me):
     if not me.regroup(range(4), backend="nccl"):
         return
@@ -154,7 +154,7 @@ def test_nccl_on_a_side_stream_in_either_order(me):
         assert gathered.mean(1).tolist() == list(range(me.size))
 
 
-@pytest.mark.ranks("2x2", backends=BULK)
+@pytest.mark.ranks("2x2", backends=TMA)
 def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
     me.use_rounds(1)
     buffer = me.buffer(hidden_size=7168, num_experts=32, top_k=8, max_tokens=4096)
@@ -199,7 +199,7 @@ def test_only_our_kernels_run_and_within_num_sms(me):
     kernels = [kernel for kernel in kernels if me.nodes == 1 or "nccl" not in kernel["name"]]
     names = {kernel["name"] for kernel in kernels}
     assert all("hybrid_ep::" in name for name in names), names
-    mover = "tma" if me.backend == "cuda-bulk" else "vectorized"
+    mover = me.backend.removeprefix("cuda-")
     for kernel in (f"scatter_{mover}", f"sum_{mover}", "scatter_weighted", "fill_tables", "ready"):
         assert any(f"{kernel}_kernel" in name for name in names), names
     assert max(kernel["args"]["grid"][0] for kernel in kernels) == 3
@@ -212,17 +212,17 @@ def test_wide_tokens_are_quantised_by_the_chosen_mover(me):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         check_quantised(me, group, plan)
     names = {kernel["name"] for kernel in traces.read(profile)["kernel"]}
-    assert any("scatter_fp8_tma" in name for name in names) == (me.backend == "cuda-bulk"), names
+    assert any("scatter_fp8_tma" in name for name in names) == (me.backend == "cuda-tma"), names
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=BULK)
+@pytest.mark.ranks(1, 2, "2x1", backends=TMA)
 def test_many_wide_tokens_are_quantised_on_every_sm(me):
     """Only then do scales travel by bulk copies too."""
     group = Group(Case((1200,), hidden=5120, pad_multiple=(4,)), me.size, me.nodes)
     check_quantised(me, group, group.plan(me, group.case.buffer(me)))
 
 
-@pytest.mark.ranks(8, backends=["cpu", *BULK])
+@pytest.mark.ranks(8, backends=["cpu", *TMA])
 def test_memory_at_the_deepseek_v3_shape(me):
     buffer = me.buffer(hidden_size=7168, num_experts=256, top_k=8, max_tokens=4096)
     assert 4096 * 7 * 7168 * 2 < buffer.nbytes <= 550e6

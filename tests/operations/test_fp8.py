@@ -47,7 +47,7 @@ def check_quantised(me, group, plan):
     group.assert_combined(rank, x.grad, gradients)
 
 
-@pytest.mark.ranks(1, 2, 8, "2x2", "4x2", backends=["cpu", "cuda-bulk"], slow=[8, "4x2"])
+@pytest.mark.ranks(1, 2, 8, "2x2", "4x2", backends=["cpu", "cuda-tma"], slow=[8, "4x2"])
 @pytest.mark.parametrize("case", CORNERS, ids=lambda case: f"hidden {case.hidden}")
 def test_quantising(me, case):
     group = Group(case, me.size, me.nodes)
@@ -64,7 +64,7 @@ def there_and_back(me, x):
     return restored.cpu(), values.float().cpu(), scales.cpu()
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=["cpu", "cuda-bulk"])
+@pytest.mark.ranks(1, 2, "2x1", backends=["cpu", "cuda-tma"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_special_values(me, dtype):
     info = torch.finfo(dtype)

@@ -13,7 +13,7 @@ from ..harness import traces
 from ..programs import run_ranks
 from ..reference import quantise
 
-BULK = ["cuda-bulk"]
+TMA = ["cuda-tma"]
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 244)
 
 
@@ -81,17 +81,17 @@ def replay_at_random(me, replays):
     buffer.check()
 
 
-@pytest.mark.ranks(4, backends=BULK)
+@pytest.mark.ranks(4, backends=TMA)
 def test_a_thousand_replays(me):
     replay_at_random(me, 1000)
 
 
-@pytest.mark.ranks(1, "2x2", backends=BULK)
+@pytest.mark.ranks(1, "2x2", backends=TMA)
 def test_graphs_share_a_buffer(me):
     replay_at_random(me, 30)
 
 
-@pytest.mark.ranks(2, "2x1", backends=BULK)
+@pytest.mark.ranks(2, "2x1", backends=TMA)
 def test_a_capture_after_growth_meets_an_eager_peer(me):
     case = Case(hidden=256, static=MIXED)
     buffer = case.buffer(me)
@@ -112,7 +112,7 @@ def test_a_capture_after_growth_meets_an_eager_peer(me):
     buffer.check()
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=BULK)
+@pytest.mark.ranks(1, 2, "2x1", backends=TMA)
 @pytest.mark.parametrize(("options", "waits"), [({"capacity": 256}, []), ({}, ["plan"])])
 def test_host_waits_in_a_profile(me, options, waits):
     """A long kernel goes before each call. One that waits for the device ends after its kernel."""
@@ -148,7 +148,7 @@ def test_host_waits_in_a_profile(me, options, waits):
         print("microseconds from the end of the kernel before each call to its return:", late)
 
 
-@pytest.mark.ranks(2, "2x2", backends=BULK)
+@pytest.mark.ranks(2, "2x2", backends=TMA)
 def test_a_graph_outlives_growth(me):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(hidden_size=4096)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
@@ -165,7 +165,7 @@ def test_a_graph_outlives_growth(me):
         assert torch.equal(y, 2 * x)
 
 
-@pytest.mark.ranks("2x1", backends=BULK)
+@pytest.mark.ranks("2x1", backends=TMA)
 def test_a_capture_over_two_allocations_is_refused_between_nodes(me):
     buffer = me.buffer(hidden_size=4096)
     group, plan = check_case(me, Case(tokens=(300,)), buffer)
@@ -182,7 +182,7 @@ def test_exit_with_a_live_graph_between_nodes():
     assert run_ranks(2, "tests/programs/keep_graph.py").stdout.count("replayed") == 2
 
 
-@pytest.mark.ranks(1, backends=BULK)
+@pytest.mark.ranks(1, backends=TMA)
 def test_what_cannot_be_captured_says_so(me):
     buffer, routing = me.buffer(), torch.zeros(4, 2, dtype=torch.int64, device=me.device)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -12,7 +12,7 @@ from ..cases import MIXED, Case, Group, check_case, check_combine
 from ..reference import quantise
 
 SHAPES = (1, 2, "2x2")
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 def prepare(me, case=None):

@@ -140,7 +140,7 @@ def test_the_same_bits_every_time(me):
     )
 
 
-@pytest.mark.ranks(8, "8x1", backends=["cpu", "cuda-bulk"])
+@pytest.mark.ranks(8, "8x1", backends=["cpu", "cuda-tma"])
 def test_groups_build_their_buffers_without_the_others(me):
     """Rank means rank in the group, and those outside it take no part."""
     if me.regroup([1, 6], [2, 3, 7]):

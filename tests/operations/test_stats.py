@@ -11,7 +11,7 @@ from hybrid_ep import Report, Stats
 from ..cases import MIXED, Case, Group, check_case
 from ..harness import traces
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 @pytest.mark.ranks(1, 3, "2x2")
@@ -75,7 +75,7 @@ def test_the_report_names_a_rank_with_slow_experts(me, cause):
         assert extra < 0.5 * steps * delay, str(report)
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=["cuda-bulk"])
+@pytest.mark.ranks(1, 2, "2x1", backends=["cuda-tma"])
 def test_replays_are_counted(me):
     group, buffer = Group(Case(static=MIXED), me.size, me.nodes), me.buffer()
     routing, x = group.routings[me.rank].to(me.device), group.xs[me.rank].to(me.device)

@@ -33,7 +33,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.ranks(backends=["cpu", "cuda-bulk"])
+@pytest.mark.ranks(backends=["cpu", "cuda-tma"])
 def test_the_readmes_example(backend):
     (example,) = examples(ROOT / "README.md")
     check = f"""

@@ -21,7 +21,7 @@ def dense(x, router, up, down):
     return ((torch.nn.functional.silu(gate) * value) @ down.float() * weights.T[..., None]).sum(0)
 
 
-@pytest.mark.ranks(1, 2, backends=["cpu", "cuda-bulk"])
+@pytest.mark.ranks(1, 2, backends=["cpu", "cuda-tma"])
 @pytest.mark.parametrize("capacity", [None, 256])
 def test_the_layer_equals_a_dense_one(me, capacity):
     experts = LOCAL_EXPERTS * me.size

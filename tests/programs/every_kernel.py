@@ -38,7 +38,7 @@ STATIC_CASES = [
 nodes = int(sys.argv[1])
 device, _ = take_card()
 dist.init_process_group("gloo")
-for backend in ("cuda-bulk", "cuda-plain"):
+for backend in ("cuda-tma", "cuda-vectorized"):
     with contextlib.ExitStack() as cleanup:
         me = Rank(
             dist.get_rank(),

@@ -10,7 +10,7 @@ from scripts.soak import Held
 
 from ..programs import run_ranks
 
-ONE_MOVER = ["cpu", "cuda-bulk"]
+ONE_MOVER = ["cpu", "cuda-tma"]
 ALONE = ["doctor", "--device=cpu", "--seconds=0"]
 
 
