@@ -14,7 +14,7 @@ pytestmark = [
 
 MODEL = Path(__file__).parent / "model"
 PROTOCOL = re.sub(r"/\*.*?\*/", "", (MODEL / "protocol.pml").read_text(), flags=re.DOTALL)
-WAITS = re.findall(r"\b(?:wait\w*|ready|finish\w*|vouch)\((?!name\b)(\w+)", PROTOCOL)
+WAITS = re.findall(r"\b(?:wait\w*|ready|finish\w*|acknowledge)\((?!name\b)(\w+)", PROTOCOL)
 
 
 def search(directory, *defines, protocol=PROTOCOL, optimize=False):

@@ -1,4 +1,4 @@
-/* The protocol of hybrid_ep/_two_hops.py, for spin. tests/nodes/test_model.py runs it.
+/* The protocol of hybrid_ep/_protocol/internode.py, for spin. tests/nodes/test_model.py runs it.
  *
  * Covered: NODES nodes of NODE_SIZE ranks, which all make the same sequence of plans, dispatches
  * and combines. The sequence is arbitrary and of any length, endless included. Each dispatch and
@@ -43,27 +43,27 @@
 #endif
 
 mtype:waits = {
-    dispatch_first_done, dispatch_opening_notes, dispatch_later_done, dispatch_round,
-    dispatch_closing_notes, dispatch_ready,
-    combine_done, combine_opening_notes, combine_ready, combine_earlier_round, combine_last_round,
-    combine_closing_notes,
-    plan_first_done, plan_opening_notes, plan_first_ready, plan_letters, plan_closing_notes,
-    plan_second_done, plan_second_ready
+    dispatch_first_done, dispatch_opening_handshake, dispatch_later_done, dispatch_round,
+    dispatch_closing_handshake, dispatch_ready,
+    combine_done, combine_opening_handshake, combine_ready, combine_earlier_round,
+    combine_last_round, combine_closing_handshake,
+    plan_first_done, plan_opening_handshake, plan_first_ready, plan_metadata,
+    plan_closing_handshake, plan_second_done, plan_second_ready
 }
 
 #include "memory.pml"
 #include "steps.pml"
 
-inline vouch(name) {
-    sign(CLOSING); start_notes(CLOSING)
-    finish_notes(name, CLOSING); compare(CLOSING)
+inline acknowledge(name) {
+    write_handshake(CLOSING); start_handshake(CLOSING)
+    finish_handshake(name, CLOSING); check_handshake(CLOSING)
 }
 
 inline dispatch() {
-    sign(OPENING); start_notes(OPENING)
+    write_handshake(OPENING); start_handshake(OPENING)
     wait_done(dispatch_first_done)
     stage(0)
-    finish_notes(dispatch_opening_notes, OPENING); compare(OPENING)
+    finish_handshake(dispatch_opening_handshake, OPENING); check_handshake(OPENING)
     start_dispatch(0)
     for (c : 0 .. rounds - 1) {
         if
@@ -76,7 +76,7 @@ inline dispatch() {
         fi
         finish_dispatch(dispatch_round, c)
         if
-        :: c + 1 == rounds -> vouch(dispatch_closing_notes)
+        :: c + 1 == rounds -> acknowledge(dispatch_closing_handshake)
         :: else
         fi
         ready(dispatch_ready, c)
@@ -86,12 +86,12 @@ inline dispatch() {
 }
 
 inline combine() {
-    sign(OPENING); start_notes(OPENING)
+    write_handshake(OPENING); start_handshake(OPENING)
     for (c : 0 .. rounds - 1) {
         wait_done(combine_done)
         push(c)
         if
-        :: c == 0 -> finish_notes(combine_opening_notes, OPENING); compare(OPENING)
+        :: c == 0 -> finish_handshake(combine_opening_handshake, OPENING); check_handshake(OPENING)
         :: else
         fi
         ready(combine_ready, c)
@@ -104,7 +104,7 @@ inline combine() {
         if
         :: c + 1 == rounds ->
             finish_combine(combine_last_round, c)
-            vouch(combine_closing_notes)
+            acknowledge(combine_closing_handshake)
             sum_nodes(c)
         :: else
         fi
@@ -116,13 +116,13 @@ inline combine() {
  * an unread signature counts as an overwrite even if, as at the second `ready`, the two are equal.
  */
 inline plan() {
-    sign(OPENING); start_notes(OPENING)
+    write_handshake(OPENING); start_handshake(OPENING)
     wait_done(plan_first_done)
-    finish_notes(plan_opening_notes, OPENING); compare(OPENING)
+    finish_handshake(plan_opening_handshake, OPENING); check_handshake(OPENING)
     ready(plan_first_ready, 0); done()
-    split(); start_letters()
-    finish_letters(plan_letters)
-    vouch(plan_closing_notes)
+    split(); start_metadata()
+    finish_metadata(plan_metadata)
+    acknowledge(plan_closing_handshake)
     wait_done(plan_second_done)
     join()
     ready(plan_second_ready, 1)

@@ -2,7 +2,7 @@
 
 /* The `skip` keeps the loop's exit inside a d_step that ends with it. */
 #define FOR_NODE(body) for (p : 0 .. NODE_SIZE - 1) { body }; skip
-#define FOR_PEERS(body) FOR_NODE(if :: p != POSITION -> body :: else fi)
+#define FOR_PEERS(body) FOR_NODE(if :: p != LOCAL_RANK -> body :: else fi)
 
 inline wait(name, condition) { name == WITHOUT || condition }
 
@@ -15,20 +15,20 @@ typedef Mailboxes {
 Mailboxes mailboxes[RANKS]
 byte epoch[RANKS]
 
-#define PEER(k) ((POSITION + k) % NODE_SIZE)
+#define PEER(k) ((LOCAL_RANK + k) % NODE_SIZE)
 #define REACHED(flag, k) (k >= NODE_SIZE || mailboxes[me].flag[PEER(k)] >= epoch[me])
 #define ALL_REACHED(flag) (REACHED(flag, 1) && REACHED(flag, 2))
 
 inline wait_done(name) { wait(name, ALL_REACHED(done_flag)) }
 
 inline ready(name, part) {
-    d_step { epoch[me]++; FOR_PEERS(write(IN_NODE(p), SIGNATURE(POSITION), part, ONLY(p))) }
-    d_step { FOR_NODE(mailboxes[IN_NODE(p)].ready_flag[POSITION] = epoch[me]) }
+    d_step { epoch[me]++; FOR_PEERS(write(IN_NODE(p), SIGNATURE(LOCAL_RANK), part, ONLY(p))) }
+    d_step { FOR_NODE(mailboxes[IN_NODE(p)].ready_flag[LOCAL_RANK] = epoch[me]) }
     d_step { wait(name, ALL_REACHED(ready_flag)); FOR_PEERS(read(me, SIGNATURE(p), part)) }
 }
 
 inline done() {
-    d_step { FOR_NODE(mailboxes[IN_NODE(p)].done_flag[POSITION] = epoch[me]) }
+    d_step { FOR_NODE(mailboxes[IN_NODE(p)].done_flag[LOCAL_RANK] = epoch[me]) }
 }
 
 /* ---- Transfers along a rail
@@ -50,79 +50,81 @@ int started[RANKS] /* a set of stamps */
         if :: name != WITHOUT -> accesses :: else fi \
     }
 
-inline start_notes(part) {
-    START(part, begin_read(me, NOTES_OUT, part); begin_receive(NOTES_IN, part))
+inline start_handshake(part) {
+    START(part, begin_read(me, HANDSHAKE_OUT, part); begin_receive(HANDSHAKE_IN, part))
 }
 
-inline finish_notes(name, part) {
-    FINISH(name, part, end_read(me, NOTES_OUT); end_receive(NOTES_IN, MYSELF))
+inline finish_handshake(name, part) {
+    FINISH(name, part, end_read(me, HANDSHAKE_OUT); end_receive(HANDSHAKE_IN, MYSELF))
 }
 
-inline start_letters() {
-    START(LETTERS, begin_read(me, LETTERS_OUT, LETTERS); begin_receive(LETTERS_IN, LETTERS))
+inline start_metadata() {
+    START(METADATA, begin_read(me, METADATA_OUT, METADATA); begin_receive(METADATA_IN, METADATA))
 }
 
-inline finish_letters(name) {
-    FINISH(name, LETTERS, end_read(me, LETTERS_OUT); end_receive(LETTERS_IN, MYSELF))
+inline finish_metadata(name) {
+    FINISH(name, METADATA, end_read(me, METADATA_OUT); end_receive(METADATA_IN, MYSELF))
 }
 
 inline start_dispatch(c) {
-    START(c, begin_read(me, PACKED(c), c); begin_receive(ROWS(c, OTHERS), c))
+    START(c, begin_read(me, SEND(c), c); begin_receive(RECEIVE(c, OTHERS), c))
 }
 
 inline finish_dispatch(name, c) {
-    FINISH(name, c, end_read(me, PACKED(c)); end_receive(ROWS(c, OTHERS), WHOLE_NODE))
+    FINISH(name, c, end_read(me, SEND(c)); end_receive(RECEIVE(c, OTHERS), WHOLE_NODE))
 }
 
 inline start_combine(c) {
-    START(c, begin_read(me, ROWS(c, OTHERS), c); FOR_NODE(begin_read(me, TAILS(c, OTHERS, p), c));
-             begin_receive(PACKED(c), c))
+    START(c, begin_read(me, RECEIVE(c, OTHERS), c);
+             FOR_NODE(begin_read(me, TAILS(c, OTHERS, p), c)); begin_receive(SEND(c), c))
 }
 
 inline finish_combine(name, c) {
-    FINISH(name, c, end_read(me, ROWS(c, OTHERS)); FOR_NODE(end_read(me, TAILS(c, OTHERS, p)));
-                    end_receive(PACKED(c), MYSELF))
+    FINISH(name, c, end_read(me, RECEIVE(c, OTHERS)); FOR_NODE(end_read(me, TAILS(c, OTHERS, p)));
+                    end_receive(SEND(c), MYSELF))
 }
 
 /* ---- What a rank reads and writes itself */
 
-inline sign(part) { d_step { write(me, NOTES_OUT, part, MYSELF) } }
+inline write_handshake(part) { d_step { write(me, HANDSHAKE_OUT, part, MYSELF) } }
 
-inline compare(part) { d_step { read(me, NOTES_IN, part) } }
+inline check_handshake(part) { d_step { read(me, HANDSHAKE_IN, part) } }
 
 inline stage(c) {
-    d_step { write(me, PACKED(c), c, MYSELF); write(me, ROWS(c, OWN), c, WHOLE_NODE) }
+    d_step { write(me, SEND(c), c, MYSELF); write(me, RECEIVE(c, OWN), c, WHOLE_NODE) }
 }
 
 inline pull(c) {
-    d_step { FOR_NODE(read(IN_NODE(p), ROWS(c, OWN), c); read(IN_NODE(p), ROWS(c, OTHERS), c)) }
+    d_step {
+        FOR_NODE(read(IN_NODE(p), RECEIVE(c, OWN), c); read(IN_NODE(p), RECEIVE(c, OTHERS), c))
+    }
 }
 
 inline push(c) {
     d_step {
-        FOR_PEERS(write(IN_NODE(p), SLOT(POSITION), c, ONLY(p)))
-        FOR_NODE(write(IN_NODE(p), TAILS(c, OWN, POSITION), c, ONLY(p)))
-        FOR_NODE(write(IN_NODE(p), TAILS(c, OTHERS, POSITION), c, ONLY(p)))
+        FOR_PEERS(write(IN_NODE(p), SLOT(LOCAL_RANK), c, ONLY(p)))
+        FOR_NODE(write(IN_NODE(p), TAILS(c, OWN, LOCAL_RANK), c, ONLY(p)))
+        FOR_NODE(write(IN_NODE(p), TAILS(c, OTHERS, LOCAL_RANK), c, ONLY(p)))
     }
 }
 
 inline sum_slots(c) {
     d_step {
         FOR_PEERS(read(me, SLOT(p), c))
-        write(me, ROWS(c, OWN), c, MYSELF); write(me, ROWS(c, OTHERS), c, MYSELF)
+        write(me, RECEIVE(c, OWN), c, MYSELF); write(me, RECEIVE(c, OTHERS), c, MYSELF)
     }
 }
 
 inline sum_nodes(c) {
     d_step {
-        read(me, PACKED(c), c); read(me, ROWS(c, OWN), c)
+        read(me, SEND(c), c); read(me, RECEIVE(c, OWN), c)
         FOR_NODE(read(me, TAILS(c, OWN, p), c))
     }
 }
 
-inline split() { d_step { write(me, LETTERS_OUT, LETTERS, MYSELF) } }
+inline split() { d_step { write(me, METADATA_OUT, METADATA, MYSELF) } }
 
-inline join() { d_step { read(me, LETTERS_IN, LETTERS); write(me, PLANNING, 0, WHOLE_NODE) } }
+inline join() { d_step { read(me, METADATA_IN, METADATA); write(me, PLANNING, 0, WHOLE_NODE) } }
 
 inline count_and_fill() { d_step { FOR_NODE(read(IN_NODE(p), PLANNING, 0)) } }
 
