@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from hybrid_ep._core.limits import MAX_EXPERTS
 
-from ._planner import NEEDS_CAPACITY, has_capacity
+from ._manager import NEEDS_CAPACITY, has_capacity
 
 _REASONS = {
     "moe_virtual_expert_load_balance": "it does not move experts between ranks",

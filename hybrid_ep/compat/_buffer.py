@@ -1,7 +1,526 @@
 """`deep_ep.Buffer`."""
 
-from ._low_latency import LowLatencyMode
-from ._normal import NormalMode
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._arguments import check_group, integer
+from .._core.config import is_capturing
+from .._core.errors import HybridEPError
+from .._core.layout import ceil_div, round_up
+from .._functions import combine, dispatch, dispatch_quantized
+from .._plan import Plan
+from . import _checks as checks
+from . import _ids, _scales
+from ._by_rank import ByRank, room_by_rank
+from ._cache import Member, Pool, Room, likely_device, row_bytes
+from ._handle import Handle, make_handle, state_of
+from ._streams import EventHandle, EventOverlap, SideStream
+
+
+@dataclass
+class Config:
+    """Only `num_sms` has an effect."""
+
+    num_sms: int = 20
+    num_max_nvl_chunked_send_tokens: int = 6
+    num_max_nvl_chunked_recv_tokens: int = 256
+    num_max_rdma_chunked_send_tokens: int = 6
+    num_max_rdma_chunked_recv_tokens: int = 256
+
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        return hidden_bytes * num_ranks * self.num_max_nvl_chunked_recv_tokens
+
+    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        nodes = deep_ep_nodes(num_ranks)
+        return 0 if nodes == 1 else hidden_bytes * nodes * self.num_max_rdma_chunked_recv_tokens
+
+
+class LowLatencyHint(int):
+    """Remembers what it was asked for, so that a buffer given it can be built at once."""
+
+    sizes: tuple[int, int, int]  # tokens, hidden, experts
+
+
+_NODE_SIZE = 8
+
+
+def deep_ep_nodes(ranks: int) -> int:
+    """DeepEP's normal mode takes its forms from this count, whatever the real nodes are."""
+    return ranks // _NODE_SIZE if ranks % _NODE_SIZE == 0 else 1
+
+
+def low_latency_token_bytes(hidden: int, num_experts: int) -> int:
+    """Just under DeepEP's, so that any size which is enough there is enough here."""
+    return 8 * hidden * num_experts
+
+
+def low_latency_sizes(tokens: int, hidden: int, num_experts: int) -> tuple[int, int, int]:
+    # A row's origin has 16 bits for its token.
+    tokens = integer("num_max_dispatch_tokens_per_rank", tokens, 1, 2**16)
+    return tokens, integer("hidden", hidden, 1), integer("num_experts", num_experts, 1)
+
+
+_AMPLE_TOP_K = 16
+_AMPLE_TOKENS = 1024  # the most that a bare size is taken to mean; planning slows with it
+
+
+class BufferBase:
+    num_sms: int = 20
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        use_fabric: bool = False,
+    ) -> None:
+        check_group(group)
+        checks.lacking(enable_shrink=enable_shrink, comm=comm if group is None else None)
+        self.group = group
+        self.rank, self.group_size = (0, 1) if group is None else (group.rank(), group.size())
+        self.num_nvl_bytes = integer("num_nvl_bytes", num_nvl_bytes, 0)
+        self.num_rdma_bytes = integer("num_rdma_bytes", num_rdma_bytes, 0)
+        self.low_latency_mode = low_latency_mode
+        self.explicitly_destroy = explicitly_destroy
+        self.enable_shrink = enable_shrink
+        self._normal, self._low_latency = Pool(group), Pool(group)
+        self._side = SideStream()
+        if low_latency_mode and isinstance(num_rdma_bytes, LowLatencyHint):
+            self.clean_low_latency_buffer(*num_rdma_bytes.sizes)
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """Nothing needs cleaning. This makes room for these sizes, so it is collective."""
+        sizes = low_latency_sizes(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        self._check_experts(num_experts)
+        self._decoding_member(likely_device(self.group), sizes, 2 * hidden, 1)
+
+    def destroy(self) -> None:
+        """Frees the memory once this rank's queued work has run. Local, and may be repeated."""
+        self._normal.close()
+        self._low_latency.close()
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Callers ask this to learn whether FP8 works, which here it does on any device."""
+        return True
+
+    @classmethod
+    def set_num_sms(cls, new_num_sms: int) -> None:
+        """For normal mode, in buffers that have not dispatched yet."""
+        cls.num_sms = integer("new_num_sms", new_num_sms, 1)
+
+    @classmethod
+    def get_dispatch_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    @classmethod
+    def get_combine_config(cls, num_ranks: int) -> Config:
+        return Config(cls.num_sms)
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    def get_comm_stream(self) -> torch.cuda.Stream:
+        """The stream of calls with `async_finish`."""
+        return self._side.stream
+
+    def get_local_buffer_tensor(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("hybrid-ep does not support DeepEP's get_local_buffer_tensor.")
+
+    def _decoding_member(
+        self, device: torch.device, sizes: tuple[int, int, int], width: int, top_k: int
+    ) -> Member:
+        """One serves all that `num_rdma_bytes` allows, so ranks may replay different graphs."""
+        most, hidden, experts = sizes
+        allowed = self.num_rdma_bytes // low_latency_token_bytes(hidden, experts)
+        ample = Room(width, min(allowed, _AMPLE_TOKENS), min(experts, _AMPLE_TOP_K))
+        return self._low_latency.static(device, experts, Room(width, most, top_k), None, ample)
+
+    def _check_experts(self, num_experts: int) -> int:
+        """Returns how many are local."""
+        if integer("num_experts", num_experts, 1) % self.group_size:
+            raise ValueError(
+                f"The {num_experts} experts are not a multiple of the {self.group_size} ranks."
+            )
+        return num_experts // self.group_size
+
+
+Tokens = Tensor | tuple[Tensor, Tensor]
+Received = tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None]
+
+_EXTRA_BYTES = 256  # for a token's ids and weights; more would follow in a second exchange
+
+
+class _Request(NamedTuple):
+    x: Tensor
+    scales: Tensor | None
+    in_rank: Tensor
+    per_expert: Tensor
+    ids: Tensor | None
+    weights: Tensor | None
+
+
+class NormalMode(BufferBase):
+    def get_dispatch_layout(
+        self,
+        topk_idx: Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
+        """Tokens for each rank, node and expert, and which tokens go to which ranks. Local."""
+        ids = checks.tensor("topk_idx", topk_idx, (None, None), checks.IDS)
+        local, nodes = self._check_experts(num_experts), deep_ep_nodes(self.group_size)
+
+        def work() -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+            routes = _ids.count_routes(ids, num_experts)
+            in_rank = routes.unflatten(1, (self.group_size, local)).any(2)
+            per_node = None if nodes == 1 else _count(in_rank.unflatten(1, (nodes, -1)).any(2))
+            return _count(in_rank), per_node, _count(routes), in_rank
+
+        layout, event = self._side.run(work, [ids], previous_event, async_finish)
+        return *layout, event
+
+    def dispatch(
+        self,
+        x: Tokens,
+        handle: Any = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
+        """The rows, their local ids and weights, each local expert's count, and the handle."""
+        values, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
+        values, scales = checks.tokens("x", values, "scales, as x=(values, scales)", scales)
+        if handle is not None:
+            if topk_idx is not None or topk_weights is not None:
+                raise ValueError("With a handle, dispatch takes no topk_idx or topk_weights.")
+            by_rank = state_of(handle, ByRank, "Buffer.dispatch")
+            by_rank.check_tokens("x", values)
+            moved, event = self._side.run(
+                lambda: _pair(*by_rank.dispatch(values, {"scales": scales})),
+                [values, scales],
+                previous_event,
+                async_finish,
+            )
+            return moved, None, None, None, None, event
+
+        tokens, ranks = len(values), self.group_size
+        in_rank = checks.tensor(
+            "is_token_in_rank", is_token_in_rank, (tokens, ranks), checks.BOOL, values
+        )
+        per_expert = checks.tensor(
+            "num_tokens_per_expert", num_tokens_per_expert, (None,), checks.IDS, values
+        )
+        self._check_experts(len(per_expert))
+        ids = weights = None
+        if topk_idx is not None or topk_weights is not None:
+            ids = checks.tensor("topk_idx", topk_idx, (tokens, None), checks.IDS, values)
+            if topk_weights is not None:
+                weights = checks.tensor(
+                    "topk_weights", topk_weights, ids.shape, checks.FP32, values
+                )
+        request = _Request(values, scales, in_rank, per_expert, ids, weights)
+        alignment = integer("expert_alignment", expert_alignment, 1)
+        capacity = integer("num_worst_tokens", num_worst_tokens, 0) or None
+        member = self._member(request, capacity, config)
+        received, event = self._side.run(
+            lambda: self._dispatch(member, request, capacity, alignment),
+            request,
+            previous_event,
+            async_finish,
+        )
+        return *received, event
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: Any,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """The plain sums of each token's rows and biases, and of its rows of `topk_weights`."""
+        by_rank = state_of(handle, ByRank, "Buffer.dispatch")
+        rows, weights = by_rank.check_rows("x", x), topk_weights
+        if weights is not None:
+            weights = by_rank.check_rows("topk_weights", weights, None, checks.FP32, rows)
+        biases = [
+            checks.tensor("bias", term, (by_rank.tokens, rows.shape[1]), checks.FLOATS, rows)
+            for term in (bias if isinstance(bias, tuple) else [bias])
+            if term is not None
+        ]
+
+        def work() -> tuple[Tensor, Tensor | None]:
+            y = by_rank.combine(rows)
+            if biases:
+                y = sum(biases, y.float()).to(y.dtype)
+            return y, None if weights is None else by_rank.combine(weights)
+
+        inputs = [rows, weights, biases, by_rank.factors]
+        sums, event = self._side.run(work, inputs, previous_event, async_finish)
+        return *sums, event
+
+    def _member(self, request: _Request, capacity: int | None, config: Config | None) -> Member:
+        x, ranks = request.x, self.group_size
+        num_sms = self.num_sms if config is None else config.num_sms
+        # The worst case is every rank's tokens, so it tells all of them the same size.
+        tokens = max(len(x), ceil_div(capacity or 0, ranks))
+        need = room_by_rank(row_bytes(x) + _EXTRA_BYTES, tokens, ranks, request.ids)
+        if capacity is not None:
+            return self._normal.static(x.device, ranks, need, num_sms)
+        if is_capturing(x.device):
+            raise HybridEPError(
+                "dispatch needs num_worst_tokens or a handle while a CUDA graph is being captured, "
+                "since the host cannot wait there for the number of rows."
+            )
+        return self._normal.exact(x.device, ranks, need, num_sms)
+
+    def _dispatch(
+        self, member: Member, request: _Request, capacity: int | None, alignment: int
+    ) -> Received:
+        x, scales, in_rank, per_expert, ids, weights = request
+        ranks, experts = self.group_size, len(per_expert)
+        local = experts // ranks
+        first = self.rank * local
+        bad_ids = in_rank.new_zeros(1) if ids is None else _ids.any_out_of_range(ids, experts)
+        table = member.gather(torch.cat([_count(in_rank), per_expert.int(), bad_ids.int()]))
+        by_rank, counts = ByRank(member, in_rank, capacity, bad_ids), []
+        if capacity is None:
+            # Here, where the plan has just made the host wait, and not behind the tokens.
+            on_host = table.cpu()
+            _ids.raise_if_out_of_range(on_host[:, -1], experts)
+            totals = on_host.narrow(1, ranks + first, local).sum(0)
+            counts = [round_up(total, alignment) for total in totals.tolist()]
+
+        origins = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
+        # Plus one, so that the zeros of an unused row name no expert.
+        sent_ids = None if ids is None else ids.int() + 1
+        extras = {"scales": scales, "origins": origins, "ids": sent_ids, "weights": weights}
+        rows, received = by_rank.dispatch(x, extras)
+        if ids is not None:
+            local_ids = received["ids"].to(ids.dtype) - (first + 1)
+            elsewhere = (local_ids < 0) | (local_ids >= local)
+            ids = local_ids.masked_fill_(elsewhere, -1)
+            weights = None if weights is None else received["weights"].masked_fill_(elsewhere, 0)
+
+        ends = table[:, :ranks].cumsum(0, dtype=torch.int32)
+        items: tuple[object, ...] = (ends, None, None, received["origins"][:, 0], in_rank, None)
+        if deep_ep_nodes(ranks) > 1:
+            items = (in_rank, *[None] * 5, ends[:, self.rank].contiguous(), *[None] * 3)
+        return _pair(rows, received), ids, weights, counts, make_handle(by_rank, *items)
+
+
+def _count(matrix: Tensor) -> Tensor:
+    return matrix.sum(0, dtype=torch.int32)
+
+
+def _pair(rows: Tensor, received: dict[str, Tensor]) -> Tokens:
+    return (rows, received["scales"]) if "scales" in received else rows
+
+
+Hook = Callable[[], None] | None
+
+_TOKEN_BITS = 16
+
+
+@dataclass(slots=True)
+class _Decoding:
+    plan: Plan
+    routing_shape: tuple[int, ...]
+    rows_shape: tuple[int, int, int]
+    lent: Tensor | None = None
+
+
+class LowLatencyMode(BufferBase):
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        sizes = low_latency_sizes(num_max_dispatch_tokens_per_rank, hidden, num_experts)
+        hint = LowLatencyHint(sizes[0] * low_latency_token_bytes(*sizes[1:]))
+        hint.sizes = sizes
+        return hint
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
+        use_ue8m0_for_sf: bool = False,
+    ) -> tuple[Tokens, Tensor, Handle, EventOverlap, Hook]:
+        """`[local experts, ranks * most tokens, hidden]`, and each expert's real rows."""
+        # Callers pass NVFP4's scales with other formats too, where they mean nothing.
+        checks.lacking(
+            dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, use_nvfp4=use_nvfp4
+        )
+        x = checks.tensor("x", x, (None, None), checks.FLOATS)
+        ids = checks.tensor("topk_idx", topk_idx, (len(x), None), checks.IDS, x)
+        sizes = low_latency_sizes(num_max_dispatch_tokens_per_rank, x.shape[1], num_experts)
+        most, hidden, _ = sizes
+        if len(x) > most:
+            raise ValueError(
+                f"x has {len(x)} tokens, past num_max_dispatch_tokens_per_rank={most}."
+            )
+        shape = (self._check_experts(num_experts), self.group_size * most)
+        totals = cumulative_local_expert_recv_stats
+        if totals is not None:
+            checks.tensor("cumulative_local_expert_recv_stats", totals, shape[:1], checks.IDS, x)
+        if use_fp8:
+            if use_ue8m0 and not round_scale:
+                raise ValueError("use_ue8m0 needs round_scale=True.")
+            _scales.check_width(hidden, use_ue8m0)
+        buffer = self._decoding_member(x.device, sizes, row_bytes(x), ids.shape[1]).buffer
+
+        def work() -> tuple[Tokens, Tensor, Handle]:
+            plan, tags = buffer.plan(ids, expert_capacity=shape[1]), self._tags(ids)
+            received: Tokens
+            if use_fp8:
+                values, scales = (
+                    _scales.quantise_by_powers_of_two(x, use_ue8m0) if round_scale else (x, None)
+                )
+                rows, scales, row_tags = dispatch_quantized(values, plan, tags, scales=scales)
+                received = (
+                    rows.unflatten(0, shape),
+                    _scales.column_major(scales.unflatten(0, shape)),
+                )
+            else:
+                rows, row_tags = dispatch(x, plan, tags)
+                received = rows.unflatten(0, shape)
+            counts = plan.tokens_per_expert.int()
+            if totals is not None:
+                totals.add_(counts)
+            assert row_tags is not None
+            origins = self._origins(row_tags.view(torch.int32).view(shape))
+            state = _Decoding(plan, tuple(ids.shape), (*shape, hidden))
+            return received, counts, make_handle(state, *origins, *sizes)
+
+        results, event = self._side.run(work, [x, ids, totals], None, async_finish)
+        return *results, event, _hook(return_recv_hook, event)
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Any,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int | None = None,
+        threshold: int | None = None,
+        num_sms: int | None = None,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        """The weighted sum of each token's rows."""
+        checks.lacking(
+            use_logfmt=use_logfmt,
+            combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
+            overlap=overlap,  # the rows would still be being computed
+        )
+        state = state_of(handle, _Decoding, "low_latency_dispatch")
+        if zero_copy and state.lent is None:
+            raise ValueError("zero_copy needs get_next_low_latency_combine_buffer(handle) first.")
+        given = state.lent if zero_copy else x
+        rows = checks.tensor("x", given, (*state.rows_shape[:2], None), checks.FLOATS)
+        ids = checks.tensor("topk_idx", topk_idx, state.routing_shape, checks.IDS, rows)
+        weights = checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOATS, rows)
+        if out is not None:
+            checks.tensor("out", out, (len(ids), rows.shape[2]), (rows.dtype,), rows)
+        plan = state.plan
+
+        def work() -> Tensor:
+            # We weigh rows where they lie, so the weights have to go there first.
+            sent = weights.float().masked_fill(ids < 0, 0)
+            _, row_weights = dispatch(sent[:, :1], plan, sent)
+            assert row_weights is not None
+            # DeepEP's callers have no flag to read, so a dropped route makes the sums NaN.
+            y = combine(
+                rows.flatten(0, 1), plan, row_weights.masked_fill_(plan.overflowed, torch.nan)
+            )
+            return y if out is None else out.copy_(y)
+
+        inputs = [rows, ids, weights, out, plan.overflowed]
+        y, event = self._side.run(work, inputs, None, async_finish)
+        return y, event, _hook(return_recv_hook, event)
+
+    def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
+        """What `zero_copy` reads. An ordinary tensor, since our combine copies none."""
+        state = state_of(handle, _Decoding, "low_latency_dispatch")
+        if state.lent is None:
+            state.lent = handle[0].new_empty(state.rows_shape, dtype=torch.bfloat16)
+        return state.lent
+
+    def _tags(self, ids: Tensor) -> Tensor:
+        """Each route's rank and token, as the bits of a prob. They are negative, so an expert's
+        rows are in ascending order right through to the zeros of its unused ones."""
+        first = (self.rank - self.group_size) << _TOKEN_BITS
+        tags = torch.arange(first, first + len(ids), dtype=torch.int32, device=ids.device)
+        return tags[:, None].expand(ids.shape).contiguous().view(torch.float32)
+
+    def _origins(self, tags: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's token; and for each expert and rank, `first row << 32 | rows`."""
+        step = 1 << _TOKEN_BITS
+        edges = torch.arange(
+            -self.group_size * step, 1, step, dtype=torch.int32, device=tags.device
+        )
+        starts = torch.searchsorted(tags, edges.repeat(len(tags), 1))
+        return tags & (step - 1), starts.diff().add_(starts[:, :-1], alpha=1 << 32)
+
+
+def _hook(wanted: bool, event: EventOverlap) -> Hook:
+    """A caller with a hook may overwrite its input at once, so the whole exchange is in line."""
+    if not wanted:
+        return None
+    return (lambda: None) if event.event is None else event.current_stream_wait
 
 
 class Buffer(NormalMode, LowLatencyMode):

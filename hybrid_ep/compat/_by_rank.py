@@ -12,7 +12,7 @@ from .._core.layout import round_up
 from .._core.limits import MAX_TOP_K
 from .._functions import combine, dispatch, dispatch_quantized
 from . import _checks as checks
-from ._pool import Member, Room
+from ._cache import Member, Room
 
 
 def room_by_rank(row_bytes: int, tokens: int, ranks: int, ids: Tensor | None) -> Room:

@@ -1,24 +1,296 @@
-"""`deep_ep.HybridEPBuffer`, and its calls that permute."""
+"""`deep_ep.HybridEPBuffer`."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._arguments import integer, row_count
+from .._arguments import check_group, check_matrix, check_weights, integer, row_count
 from .._core.config import is_capturing
 from .._core.errors import HybridEPError
 from .._core.limits import MAX_TOP_K
-from .._functions import dispatch, dispatch_quantized
+from .._core.signature import Operation
+from .._functions import combine, dispatch, dispatch_quantized
 from .._plan import Plan
 from . import _checks as checks
 from . import _ids
+from ._by_rank import ByRank, room_by_rank
+from ._cache import Member, Pool, Room, likely_device, row_bytes
 from ._handle import Handle, make_handle, state_of
-from ._hybrid_plain import PlainCalls
-from ._permuted import Permuted
-from ._routing import check_routing
+
+
+class Routing(NamedTuple):
+    """Checked. A map takes precedence over ids, and probs over weights."""
+
+    map: Tensor | None
+    ids: Tensor | None
+    probs: Tensor | None  # [tokens, experts]
+    weights: Tensor | None  # of the ids' shape
+
+    def given(self) -> Tensor:
+        routing = self.ids if self.map is None else self.map
+        if routing is None:
+            raise ValueError("Give routing_map, topk_idx or handle.")
+        return routing
+
+    def probs_by_expert(self, experts: int) -> Tensor | None:
+        if self.weights is None or self.ids is None:
+            return self.probs
+        return _ids.spread_routed(self.ids, self.weights, experts)
+
+    def probs_by_column(self, index: Tensor) -> Tensor | None:
+        if self.probs is not None:
+            return self.probs.gather(1, index)
+        if self.weights is None:
+            return None
+        return checks.tensor("topk_weights", self.weights, tuple(index.shape), None)
+
+
+def check_routing(
+    x: Tensor, experts: int, routing_map: Any, topk_idx: Any, probs: Any, topk_weights: Any
+) -> Routing:
+    tokens, weights = x.shape[0], None
+    if routing_map is not None:
+        routing_map = checks.tensor("routing_map", routing_map, (tokens, experts), checks.BOOL, x)
+    if topk_idx is not None:
+        topk_idx = checks.tensor("topk_idx", topk_idx, (tokens, None), checks.IDS, x)
+    if probs is not None:
+        probs = checks.tensor("probs", probs, (tokens, experts), checks.FLOATS, x)
+    elif topk_weights is not None:
+        if topk_idx is None:
+            raise ValueError("topk_weights needs topk_idx.")
+        weights = checks.tensor("topk_weights", topk_weights, topk_idx.shape, checks.FLOATS, x)
+    return Routing(routing_map, topk_idx, probs, weights)
+
+
+def indices_to_map(
+    topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
+) -> tuple[Tensor, Tensor | None]:
+    """A boolean map and fp32 probs, without the ids that name no expert. Differentiable."""
+    ids = checks.tensor("topk_idx", topk_idx, (num_of_tokens, None), checks.IDS)
+    experts = integer("num_of_experts", num_of_experts, 1)
+    routed = _ids.count_routes(ids, experts) > 0
+    if topk_weights is None:
+        return routed, None
+    checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOATS, ids)
+    return routed, _ids.spread_routed(ids, topk_weights.float(), experts)
+
+
+@dataclass(slots=True)
+class Permuted:
+    plan: Plan
+    tokens: int
+    experts: int
+    pad_multiple: int
+    index: Tensor | None  # of a plan made from ids
+    counts: Tensor
+
+    def combine(self, rows: Tensor, row_probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The probs return to their tokens as `[tokens, experts]`, and weigh nothing."""
+        if row_probs is None:
+            return combine(rows, self.plan), None
+        exchange, tables = self.plan._exchange, self.plan._unpacked()
+        check_matrix("hidden", rows, tables.num_rows, "rows", exchange.settings)
+        check_weights(row_probs, tables.num_rows, exchange.settings)
+        # This is dispatch's backward pass, which publicly only autograd can ask for.
+        y, probs = exchange.combine(Operation.DISPATCH_BACKWARD, tables, rows, None, row_probs)
+        if self.index is None or probs is None:
+            return y, probs
+        return y, _ids.spread(self.index, probs, self.experts)
+
+
+_USUAL_TOP_K = 8
+
+
+class HybridEpConfigInstance:
+    """Callers take its `topk` to mean that `HybridEPBuffer` accepts expert ids."""
+
+    topk = 0
+
+
+@dataclass(frozen=True)
+class BufferConfig:
+    """What a `HybridEPBuffer` was built for. Callers read it to decide on building another."""
+
+    hidden_dim: int
+    max_num_of_tokens_per_rank: int
+    num_of_experts_per_rank: int
+    num_of_ranks_per_node: int
+    num_of_nodes: int
+
+
+@dataclass(frozen=True)
+class Configurer:
+    buffer_config: BufferConfig
+
+
+class HybridBase:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        hidden_dim: int,
+        max_num_of_tokens_per_rank: int,
+        num_local_experts: int,
+        use_fp8: bool = False,
+        num_sms_dispatch_api: int | None = None,
+        num_sms_combine_api: int | None = None,
+        num_sms_preprocessing_api: int | None = None,
+        num_blocks_permute: int | None = None,
+        num_blocks_unpermute: int | None = None,
+        load_cached_kernels: bool = False,
+        use_shared_buffer: bool = True,
+        enable_custom_allgather: bool = False,
+        num_of_hybrid_ep_ranks_per_nvlink_domain: int | None = None,
+        use_mnnvl: bool | None = None,
+    ) -> None:
+        check_group(group)
+        self.group = group
+        self.rank, self.group_size = (0, 1) if group is None else (group.rank(), group.size())
+        self._row_bytes = 2 * integer("hidden_dim", hidden_dim, 1)
+        self._tokens = integer("max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 0)
+        self._local_experts = integer("num_local_experts", num_local_experts, 1)
+        limits = {"dispatch": num_sms_dispatch_api, "combine": num_sms_combine_api}
+        self._num_sms = max(
+            (integer(f"num_sms_{of}_api", sms, 1) for of, sms in limits.items() if sms is not None),
+            default=None,
+        )
+        self._permuting = Pool(group, num_of_hybrid_ep_ranks_per_nvlink_domain)
+        self._plain = Pool(group, num_of_hybrid_ep_ranks_per_nvlink_domain)
+
+        # Now, because callers read the nodes at once.
+        device, experts = likely_device(group), self._local_experts * self.group_size
+        room = Room(self._row_bytes, self._tokens, min(experts, _USUAL_TOP_K))
+        node_size = self._permuting.exact(device, experts, room, self._num_sms).node_size
+        self.num_of_hybrid_ep_ranks_per_nvlink_domain = node_size
+        self.num_of_nodes = self.group_size // node_size
+        self.node_rank, self.local_rank = divmod(self.rank, node_size)
+        sizes = (self._row_bytes // 2, self._tokens, self._local_experts)
+        self.configurer = Configurer(BufferConfig(*sizes, node_size, self.num_of_nodes))
+        # Copied from the host, which waits for it, so any stream may read it.
+        self._never_overflowed = torch.tensor([0], dtype=torch.int32, device=device)
+
+    def empty_jit_cache(self) -> None:
+        """There is none: nothing is compiled at run time."""
+
+    @staticmethod
+    def _check_hidden(hidden: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Hybrid-EP moves scales only with 8-bit tokens, and its callers pass them regardless."""
+        if isinstance(hidden, Tensor) and hidden.itemsize > 1:
+            return checks.tensor("hidden", hidden, (None, None), checks.FLOATS), None
+        return checks.tokens("hidden", hidden, "scaling_factor", scales)
+
+    def _count_experts(self, per_rank: int | None, total: int | None) -> int:
+        if per_rank is None:
+            per_rank = self._local_experts
+        experts = integer("num_of_experts_per_rank", per_rank, 1) * self.group_size
+        checks.same("num_of_experts", total, experts, "the local experts times the ranks")
+        return experts
+
+    def _room(self, x: Tensor, top_k: int, group_tokens: int | None = None) -> Room:
+        tokens = x.shape[0]
+        if group_tokens is not None:
+            tokens = integer("num_of_tokens_per_rank", group_tokens, tokens)
+        return Room(max(self._row_bytes, row_bytes(x)), max(self._tokens, tokens), top_k)
+
+    def _exact_member(self, x: Tensor, experts: int) -> Member:
+        need = self._room(x, min(experts, _USUAL_TOP_K))
+        return self._permuting.exact(x.device, experts, need, self._num_sms)
+
+
+class _Plain(NamedTuple):
+    by_rank: ByRank
+
+
+class PlainCalls(HybridBase):
+    def dispatch(
+        self,
+        hidden: Tensor,
+        scaling_factor: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        num_of_experts: int | None = None,
+        probs: Tensor | None = None,
+        routing_map: Tensor | None = None,
+        num_dispatched_tokens_tensor: Tensor | None = None,
+        num_dispatched_tokens: int | None = None,
+        handle: Any = None,
+        num_of_tokens_per_rank: int | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Handle]:
+        """A row for each token that comes here, its probs for this node's experts, its scales,
+        and the handle."""
+        x, scales = self._check_hidden(hidden, scaling_factor)
+        experts, count = self._count_experts(None, num_of_experts), num_dispatched_tokens
+        routing = check_routing(x, experts, routing_map, topk_idx, probs, topk_weights)
+        if handle is None:
+            by_rank, routed = self._plan(x, routing, experts, count, num_of_tokens_per_rank)
+        else:
+            by_rank, routed = state_of(handle, _Plain, "HybridEPBuffer.dispatch").by_rank, None
+            by_rank.check_tokens("hidden", x)
+            checks.same("num_dispatched_tokens", count, by_rank.plan.num_rows, "the handle's")
+        extras = {"scales": scales, "probs": routing.probs_by_expert(experts), "map": routed}
+        rows, received = by_rank.dispatch(x, extras)
+        if handle is None:
+            local_map = _share(received["map"], self.rank, self.group_size)
+            if count is None:
+                real = torch.tensor([len(rows)], dtype=torch.int32, device="cpu")
+            else:
+                real = by_rank.plan.tokens_per_expert.int()
+            handle = make_handle(_Plain(by_rank), None, None, None, real, local_map, len(x), None)
+        row_probs = received.get("probs")
+        if row_probs is not None:
+            row_probs = _share(row_probs, self.node_rank, self.num_of_nodes)
+        return rows, row_probs, received.get("scales"), handle
+
+    def combine(
+        self, hidden: Tensor, probs: Tensor | None = None, handle: Any = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The sum of each token's rows, and of their probs as `[tokens, experts]`."""
+        by_rank = state_of(handle, _Plain, "HybridEPBuffer.dispatch").by_rank
+        rows = by_rank.check_rows("hidden", hidden)
+        if probs is None:
+            return by_rank.combine(rows), None
+        width = self._local_experts * self.num_of_hybrid_ep_ranks_per_nvlink_domain
+        probs = by_rank.check_rows("probs", probs, width, beside=rows)
+        if self.num_of_nodes > 1:
+            nodes_after = self.num_of_nodes - 1 - self.node_rank
+            probs = torch.nn.functional.pad(probs, (self.node_rank * width, nodes_after * width))
+        return by_rank.combine(rows), by_rank.combine(probs)
+
+    def _plan(
+        self, x: Tensor, routing: Routing, experts: int, rows: int | None, group_tokens: int | None
+    ) -> tuple[ByRank, Tensor]:
+        """Also returns the routing as a map."""
+        routed, ranks, bad_ids = routing.given(), self.group_size, None
+        ids = None if routed is routing.map else routed
+        row_bytes, tokens, _ = self._room(x, 1, group_tokens)
+        # A token's fp32 probs and its map travel behind it, from a 16-byte boundary.
+        need = room_by_rank(row_bytes + 5 * experts + 32, tokens, ranks, ids)
+        if rows is not None:
+            rows = integer("num_dispatched_tokens", rows, 0)
+            member = self._plain.static(x.device, ranks, need, self._num_sms)
+        elif is_capturing(x.device):
+            raise HybridEPError(
+                "dispatch needs num_dispatched_tokens or a handle while a CUDA graph is being "
+                "captured, since the host cannot wait there for the number of rows."
+            )
+        else:
+            member = self._plain.exact(x.device, ranks, need, self._num_sms)
+        if ids is not None:
+            routed = _ids.count_routes(ids, experts) > 0
+            bad_ids = _ids.any_out_of_range(ids, experts)
+            if rows is None:
+                _ids.raise_if_out_of_range(member.gather(bad_ids.int())[:, 0], experts)
+        in_rank = routed.unflatten(1, (ranks, self._local_experts)).any(2)
+        return ByRank(member, in_rank, rows, bad_ids), routed
+
+
+def _share(matrix: Tensor, which: int, shares: int) -> Tensor:
+    width = matrix.shape[1] // shares
+    return matrix.narrow(1, which * width, width).contiguous()
 
 
 class HybridEPBuffer(PlainCalls):

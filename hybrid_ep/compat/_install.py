@@ -11,10 +11,8 @@ from types import ModuleType
 import torch
 
 from .._core.errors import HybridEPError
-from ._buffer import Buffer
-from ._config import Config, HybridEpConfigInstance
-from ._hybrid import HybridEPBuffer
-from ._routing import indices_to_map
+from ._buffer import Buffer, Config
+from ._hybrid import HybridEPBuffer, HybridEpConfigInstance, indices_to_map
 from ._streams import EventHandle, EventOverlap
 
 _EVENTS = {"EventHandle": EventHandle, "EventOverlap": EventOverlap}

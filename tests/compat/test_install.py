@@ -11,7 +11,7 @@ import torch
 import hybrid_ep
 import hybrid_ep.compat
 from hybrid_ep._protocol.exchange import Exchange
-from hybrid_ep.compat import _pool
+from hybrid_ep.compat import _cache
 
 from ..programs import run_python
 
@@ -41,7 +41,7 @@ def import_deep_ep(me):
         return me.cleanup.enter_context(buffer)
 
     me.built = []
-    patch.setattr(_pool, "Buffer", build)
+    patch.setattr(_cache, "Buffer", build)
     hybrid_ep.compat.install()
     return importlib.import_module("deep_ep")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hybrid_ep.compat import _config
+from hybrid_ep.compat import _buffer
 
 from ..cases import Case, Group, assert_same
 from ..reference import Reference, quantise
@@ -123,7 +123,7 @@ def test_lopsided_routing(me, routing):
 @pytest.mark.ranks(4, backends=["cpu"])
 def test_the_forms_of_several_nodes(me):
     """DeepEP's nodes have eight ranks."""
-    me.patch(_config, "_NODE_SIZE", 2)
+    me.patch(_buffer, "_NODE_SIZE", 2)
     buffer, group = import_deep_ep(me).Buffer(me.group), Inputs(me, CASE)
     layout, _ = lay_out(buffer, group.mine(group.routings), group.num_experts)
     in_node = group.in_rank[me.rank].view(-1, 2, 2).any(2)

@@ -72,7 +72,7 @@ def test_wrong_results_are_never_timed(monkeypatch, capsys, call, spoil, message
 
 
 def test_wrong_results_of_the_deep_ep_layer_are_never_timed(monkeypatch, capsys):
-    monkeypatch.setattr("hybrid_ep.compat._permuted.combine", lambda *a: 2 * hybrid_ep.combine(*a))
+    monkeypatch.setattr("hybrid_ep.compat._hybrid.combine", lambda *a: 2 * hybrid_ep.combine(*a))
     assert main([*SMALL, "--device=cpu"]) == 1
     assert "hybrid_ep.compat: its combined tokens are wrong" in capsys.readouterr().err
 
