@@ -117,6 +117,41 @@ class Buffer:
         return self._exchange.input_tensor(tokens)
 
     @property
+    def max_tokens(self) -> int:
+        """The most tokens on a rank that a static plan takes."""
+        return self._exchange.settings.max_tokens
+
+    @property
+    def top_k(self) -> int:
+        """The most experts for a token that a static plan takes."""
+        return self._exchange.settings.top_k
+
+    @property
+    def hidden_size(self) -> int:
+        return self._exchange.settings.hidden_size
+
+    @property
+    def num_experts(self) -> int:
+        return self._exchange.settings.num_experts
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._exchange.settings.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._exchange.settings.device
+
+    @property
+    def num_nodes(self) -> int:
+        return self._exchange.settings.nodes
+
+    @property
+    def ranks_per_node(self) -> int:
+        """As found, which may be fewer than were asked for."""
+        return self._exchange.settings.node_size
+
+    @property
     def nbytes(self) -> int:
         """The device memory that this rank holds for the buffer now."""
         windows = self._exchange.backend.windows
