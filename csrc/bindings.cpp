@@ -135,6 +135,7 @@ void bind_memory(py::module_& module) {
       .def("reserve", &Memory::reserve, unlocked)
       .def("unreserve", &Memory::unreserve, unlocked)
       .def("create", &Memory::create, unlocked)
+      .def("create_on_host", &Memory::create_on_host, unlocked)
       .def("attach", &Memory::attach, unlocked)
       .def("create_on_fabric",
            [](Memory& self, uint64_t address, size_t bytes) {

@@ -7,7 +7,10 @@ constexpr auto kDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 // CU_MEM_HANDLE_TYPE_FABRIC and sizeof(CUmemFabricHandle), which toolkits before 12.3 lack.
 constexpr auto kFabric = static_cast<CUmemAllocationHandleType>(0x8);
 constexpr size_t kFabricHandleBytes = 64;
+// CU_MEM_LOCATION_TYPE_HOST_NUMA, which toolkits before 12.2 lack.
+constexpr auto kHostNuma = static_cast<CUmemLocationType>(0x3);
 #if CUDA_VERSION >= 12030
+static_assert(kHostNuma == CU_MEM_LOCATION_TYPE_HOST_NUMA);
 static_assert(kFabric == CU_MEM_HANDLE_TYPE_FABRIC &&
               kFabricHandleBytes == sizeof(CUmemFabricHandle));
 #endif
@@ -46,6 +49,16 @@ int Memory::create(uint64_t address, size_t bytes, bool shared) {
   int descriptor = -1;
   create_as(address, bytes, shared ? kDescriptor : CU_MEM_HANDLE_TYPE_NONE, &descriptor);
   return descriptor;
+}
+
+void Memory::create_on_host(uint64_t address, size_t bytes) {
+  const Context::Scope scope(context_);
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {kHostNuma, 0};
+  CUmemGenericAllocationHandle handle;
+  HYBRID_EP_DRIVER(cuMemCreate, &handle, bytes, &properties, 0);
+  map(address, bytes, handle);
 }
 
 void Memory::attach(uint64_t address, size_t bytes, int descriptor) {

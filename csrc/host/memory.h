@@ -20,6 +20,8 @@ class Memory {
 
   // Maps new memory. Returns a file descriptor for peers, the caller's to close, or -1.
   int create(uint64_t address, size_t bytes, bool shared);
+  // Maps new pinned memory of the host, so that the benchmark can put a window across PCIe.
+  void create_on_host(uint64_t address, size_t bytes);
   // Maps a peer's memory. It stays alive while anyone has it mapped, whatever its owner does.
   void attach(uint64_t address, size_t bytes, int descriptor);
   // The same with fabric handles, which reach every host of an NVLink domain.
