@@ -99,7 +99,16 @@ def test_wrong_options(capsys, option, message):
 class ImitatedHybridEP:
     """The calls that Megatron makes on `deep_ep.HybridEPBuffer`."""
 
-    def __init__(self, group, hidden_dim, max_num_of_tokens_per_rank, num_local_experts, use_fp8):
+    def __init__(
+        self,
+        group,
+        hidden_dim,
+        max_num_of_tokens_per_rank,
+        num_local_experts,
+        use_fp8,
+        enable_custom_allgather,
+    ):
+        assert enable_custom_allgather
         self.buffer = hybrid_ep.Buffer(
             group,
             hidden_size=hidden_dim,
@@ -131,6 +140,9 @@ def test_an_installed_deep_ep_is_timed_too(me):
     cluster.rank, cluster.ranks, cluster.group = me.rank, me.size, me.group
     section = compare(Workload(20, 16, 4, 2, torch.bfloat16, 8), cluster)
     assert list(section.times["DeepEP Hybrid-EP"]) == STEPS
+    # The real one would end the process.
+    section = compare(Workload(20, 24, 4, 2, torch.bfloat16, 8), cluster, extras=False)
+    assert "hidden size that 16 divides" in section.skipped["DeepEP Hybrid-EP"]
 
 
 def test_suspension(capsys):

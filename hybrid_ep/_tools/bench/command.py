@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import math
+import os
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from ... import HybridEPError
 from ..._core.layout import round_up
-from . import report
-from .cluster import Cluster
+from .cluster import Cluster, choose_device
 from .compare import compare, time_start_up
-from .overlap import time_overlap
+from .fixed import time_fixed_costs
+from .launch import launch
+from .overlap import time_beside_gemms, time_overlap
 from .passes import time_passes
-from .share import time_share
+from .report import TABLES, Results, Section
+from .share import time_scale_model, time_share
 from .suspension import time_suspension
-from .workload import Workload
+from .workload import Recording, Workload
 
-HELP = "check and time dispatch and combine beside their peers, alone or under torchrun"
+HELP = "check and time dispatch and combine beside their peers, alone or on several ranks"
 
+_GROUP_TABLES = ("peers", "fixed")  # the others need one process, with a GPU to itself
+_FEW_SMS = 16
+_LOCAL_EXPERTS = 8
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SHAPE_OPTIONS = ("tokens", "hidden", "experts", "top_k", "num_sms")
 # Tokens, hidden, experts and top-k. Each moves 200 MB or more.
@@ -36,14 +48,46 @@ _SURVEYED = (
     (4096, 4096, 1024, 16),
 )
 
-Job = tuple[Callable[[Workload, Cluster], report.Section], Workload]
+
+class Job(NamedTuple):
+    measure: Callable[[Workload, Cluster], Section]
+    workload: Workload
+    table: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shape = parser.add_argument_group("one workload, in place of the standard set")
+    parser.add_argument(
+        "--ranks",
+        type=_positive,
+        help="start this many ranks: one on each GPU, or all at once under MPS if GPUs are too few",
+    )
+    parser.add_argument(
+        "--tables",
+        type=_table_names,
+        metavar="NAMES",
+        help=f"some of {','.join(TABLES)} (with --ranks, all)",
+    )
+    routing = parser.add_argument_group("routing, in place of uniform")
+    either = routing.add_mutually_exclusive_group()
+    either.add_argument(
+        "--routing",
+        type=Path,
+        metavar="FILE",
+        help="expert ids of [[layers,] ranks,] tokens, top-k, in a .npz, .npy or .pt file",
+    )
+    either.add_argument(
+        "--skew",
+        type=_exponent,
+        default=0,
+        help="draw the n-th most popular expert in proportion to 1 / n**SKEW (0)",
+    )
+    routing.add_argument("--layer", type=int, help="of the routing file (0)")
+    shape = parser.add_argument_group("one workload in place of the standard set, or of --tables")
     shape.add_argument("--tokens", type=_positive, help="tokens a rank (4096)")
     shape.add_argument("--hidden", type=_positive, help="values a token (7168)")
-    shape.add_argument("--experts", type=_positive, help="experts in the whole group (32)")
+    shape.add_argument(
+        "--experts", type=_positive, help="in the whole group (32; tables: 8 a rank)"
+    )
     shape.add_argument("--top-k", type=_positive, help="experts a token (8)")
     shape.add_argument("--num-sms", type=_positive, help="SMs for our kernels (all)")
     shape.add_argument(
@@ -58,7 +102,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--survey",
         action="store_true",
-        help="on one card: every pass at other models' shapes, and overlap with a GEMM",
+        help="on one GPU: every pass at other models' shapes, and overlap with a GEMM",
     )
     parser.add_argument("--dtype", choices=_TYPES, default="bf16")
     parser.add_argument("--pad-multiple", type=_positive, default=32)
@@ -73,67 +117,174 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     if arguments.json not in (None, "-") and not Path(arguments.json).parent.is_dir():
         raise ValueError(f"--json {arguments.json}: there is no such folder.")
-    with Cluster(arguments.device, arguments.repeats) as cluster, torch.no_grad():
-        jobs = _jobs(arguments, cluster)
-        results = report.Results(cluster.describe())
-        if jobs[0][0] is compare:
-            results.start_up_seconds = time_start_up(jobs[0][1], cluster)
-        for measure, workload in jobs:
-            if cluster.rank == 0:
-                print(f"running {workload.title()}", file=sys.stderr, flush=True)
-            results.sections.append(measure(workload, cluster))
+    if arguments.ranks and "WORLD_SIZE" in os.environ:
+        raise ValueError("--ranks starts its own ranks; run it without torchrun.")
+    device = choose_device(arguments.device)
+    ranks = arguments.ranks or int(os.environ.get("WORLD_SIZE", "1"))
+    jobs = _jobs(arguments, ranks, device == "cuda")
+    if arguments.ranks:
+        results = _launch(jobs, ranks, device, arguments.repeats)
+    else:
+        with Cluster(device, arguments.repeats) as cluster:
+            results = _measure(jobs, cluster)
         if cluster.rank != 0:
-            return
+            return 0
     document = json.dumps(results.to_json(), indent=2)
     print(document if arguments.json == "-" else results.table())
     if arguments.json not in (None, "-"):
         Path(arguments.json).write_text(document + "\n")
+    for table, reason in results.failed.items():
+        print(f"hybrid-ep bench: the table '{table}' is missing, as {reason}.", file=sys.stderr)
+    return int(bool(results.failed))
 
 
-def _jobs(arguments: argparse.Namespace, cluster: Cluster) -> list[Job]:
-    ranks, on_gpu = cluster.ranks, cluster.device.type == "cuda"
+def _launch(jobs: list[Job], ranks: int, device: str, repeats: int) -> Results:
+    """Each table gets new processes, so that one that fails does not lose the others."""
+    parts, failed = [], {}
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        for table in dict.fromkeys(job.table for job in jobs):
+            work = partial(_measure, [job for job in jobs if job.table == table])
+            size = ranks if table in (None, *_GROUP_TABLES) else 1
+            try:
+                parts.append(launch(work, size, device, repeats))
+            except HybridEPError as error:
+                failed[table or "workload"] = str(error)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    if not parts:
+        raise HybridEPError(f"nothing was measured, as {next(iter(failed.values()))}.")
+    return replace(parts[0], sections=[s for part in parts for s in part.sections], failed=failed)
+
+
+@torch.no_grad()
+def _measure(jobs: list[Job], cluster: Cluster) -> Results:
+    results = Results(cluster.describe())
+    for measure, workload, table in jobs:
+        workload = replace(workload, num_sms=cluster.limit_sms(workload.num_sms))
+        if cluster.rank == 0:
+            print(f"running {f'{table}: ' * bool(table)}{workload.title()}", file=sys.stderr)
+        if not results.sections and (measure is compare or table in ("peers", "alone")):
+            results.start_up_seconds = time_start_up(workload, cluster)
+        results.sections.append(section := measure(workload, cluster))
+        section.table = table
+    return results
+
+
+def _jobs(arguments: argparse.Namespace, ranks: int, on_gpu: bool) -> list[Job]:
     if arguments.share_of and ranks > 1:
-        raise ValueError("--share-of plays a whole group in one process; run it without torchrun.")
+        raise ValueError("--share-of plays a whole group in one process; run it as one rank.")
     if arguments.share_of and arguments.suspend:
         raise ValueError("--suspend needs real ranks, so it does not go with --share-of.")
     if arguments.survey and (ranks > 1 or arguments.share_of or arguments.suspend):
         raise ValueError("--survey is for one rank, with no --share-of or --suspend.")
-    tokens, hidden = (4096, 7168) if on_gpu else (256, 512)
-    experts = 8 * arguments.share_of if arguments.share_of else round_up(32, ranks)
-    usual = Workload(tokens, hidden, experts, 8, _TYPES[arguments.dtype], arguments.pad_multiple)
+    if arguments.tables and (arguments.survey or arguments.suspend):
+        raise ValueError("--tables does not go with --survey or --suspend.")
+    if arguments.layer is not None and not arguments.routing:
+        raise ValueError("--layer picks a layer of --routing FILE, which is not given.")
     chosen = {name: value for name in _SHAPE_OPTIONS if (value := getattr(arguments, name))}
-    if chosen or arguments.share_of or arguments.suspend or not on_gpu:
-        workload = replace(usual, share_of=arguments.share_of, **chosen)
-        workload.check(arguments.share_of or ranks)
+    tokens, hidden = (4096, 7168) if on_gpu else (256, 512)
+    dtype, experts = _TYPES[arguments.dtype], round_up(32, ranks)
+    usual = Workload(tokens, hidden, experts, 8, dtype, arguments.pad_multiple, skew=arguments.skew)
+    if arguments.routing:
+        recording = Recording.load(arguments.routing, arguments.layer or 0)
+        usual = replace(usual, recording=recording, top_k=recording.ids.shape[2])
+
+    def shaped(workload: Workload, group: int, experts: int) -> Workload:
+        """The command line's sizes come first, then the recording's."""
+        if workload.recording:
+            experts = round_up(int(workload.recording.ids.max()) + 1, group)
+        workload = replace(replace(workload, experts=experts), **chosen)
+        workload.check(group)
+        return workload
+
+    is_one = chosen or arguments.share_of or arguments.suspend
+    if arguments.tables or (arguments.ranks and not (is_one or arguments.survey)):
+        return _tables(arguments, ranks, usual, shaped)
+    share_of = arguments.share_of
+    experts = _LOCAL_EXPERTS * share_of if share_of else experts
+    workload = shaped(replace(usual, share_of=share_of), share_of or ranks, experts)
+    if is_one or usual.recording or not on_gpu:
         if arguments.survey:
-            return [(time_passes, workload)]
+            return [Job(time_passes, workload)]
         if arguments.suspend:
-            return [(time_suspension, workload)]
-        return [(time_share if workload.share_of else compare, workload)]
+            return [Job(time_suspension, workload)]
+        return [Job(time_share if share_of else compare, workload)]
     return _survey(usual) if arguments.survey else _standard(usual, ranks)
 
 
+def _tables(
+    arguments: argparse.Namespace,
+    ranks: int,
+    usual: Workload,
+    shaped: Callable[[Workload, int, int], Workload],
+) -> list[Job]:
+    names = arguments.tables or [name for name in TABLES if name != "peers" or ranks > 1]
+    if "peers" in names and ranks == 1:
+        raise ValueError("The table 'peers' needs two ranks or more: give --ranks.")
+    if ranks > 1 and not arguments.ranks and set(names) - set(_GROUP_TABLES):
+        raise ValueError("Under torchrun, --tables can be peers and fixed. For all, give --ranks.")
+    plain, jobs = partial(compare, extras=False), []
+    if set(_GROUP_TABLES) & set(names):
+        group = shaped(usual, ranks, _LOCAL_EXPERTS * ranks)
+        small = replace(group, tokens=min(128, group.tokens))
+        few = replace(group, tokens=8, num_sms=group.num_sms or _FEW_SMS, skew=0, recording=None)
+        jobs += [Job(plain, group, "peers"), Job(partial(plain, graph=True), small, "peers")]
+        jobs.append(Job(time_fixed_costs, few, "fixed"))
+    if {"link", "gemms"} & set(names):
+        size = arguments.share_of or (ranks if ranks > 1 else 8)
+        share = shaped(replace(usual, share_of=size), size, _LOCAL_EXPERTS * size)
+        jobs.append(Job(time_scale_model, replace(share, num_sms=None), "link"))
+        share = replace(share, num_sms=share.num_sms or _FEW_SMS)
+        jobs.append(Job(time_beside_gemms, share, "gemms"))
+    if "alone" in names:
+        jobs.append(Job(compare, alone := shaped(usual, 1, 32), "alone"))
+        if alone.num_sms is None:
+            jobs.append(Job(plain, replace(alone, num_sms=_FEW_SMS), "alone"))
+        if alone == replace(usual, experts=32) and not usual.recording:
+            jobs.append(Job(plain, _narrow(alone, 1), "alone"))
+    return [job for job in jobs if job.table in names]
+
+
+def _narrow(usual: Workload, ranks: int) -> Workload:
+    """8192 x 2048 on a GPU."""
+    tokens, hidden = 2 * usual.tokens, round_up(usual.hidden * 2 // 7, 16)
+    return replace(usual, tokens=tokens, hidden=hidden, experts=round_up(16, ranks), top_k=2)
+
+
 def _standard(usual: Workload, ranks: int) -> list[Job]:
-    narrow = replace(usual, tokens=8192, hidden=2048, experts=round_up(16, ranks), top_k=2)
-    workloads = (usual, replace(usual, num_sms=16), narrow, replace(usual, tokens=128))
-    jobs: list[Job] = [(compare, workload) for workload in workloads]
+    few = replace(usual, num_sms=_FEW_SMS)
+    workloads = (usual, few, _narrow(usual, ranks), replace(usual, tokens=128))
+    jobs = [Job(compare, workload) for workload in workloads]
     if ranks == 1:
-        share = replace(usual, experts=64, share_of=8)
-        jobs += [(time_share, replace(share, num_sms=sms)) for sms in (None, 16)]
+        jobs += [Job(time_share, replace(one, experts=64, share_of=8)) for one in (usual, few)]
     return jobs
 
 
 def _survey(usual: Workload) -> list[Job]:
     shapes = [Workload(*row, usual.dtype, usual.pad_multiple) for row in _SURVEYED]
-    workloads = [replace(shape, skewed=skewed) for shape in shapes for skewed in (False, True)]
+    pairs = [(replace(shape, skew=usual.skew), replace(shape, skewed=True)) for shape in shapes]
     return [
-        *((time_passes, workload) for workload in workloads),
-        (time_passes, replace(usual, tokens=10 * usual.tokens)),
-        (time_overlap, replace(usual, num_sms=16)),
+        *(Job(time_passes, workload) for pair in pairs for workload in pair),
+        Job(time_passes, replace(usual, tokens=10 * usual.tokens)),
+        Job(time_overlap, replace(usual, num_sms=_FEW_SMS)),
     ]
+
+
+def _table_names(text: str) -> list[str]:
+    if unknown := [name for name in text.split(",") if name not in TABLES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(TABLES)}")
+    return text.split(",")
+
+
+def _exponent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a finite number, 0 or more, not {text!r}")
 
 
 def _positive(text: str) -> int:

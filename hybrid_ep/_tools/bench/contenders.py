@@ -6,16 +6,17 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._buffer import Buffer
-from ..._functions import combine, dispatch
+from ... import Buffer, combine, dispatch
 from .cluster import Cluster
 from .workload import Inputs, Workload
+
+_MOST_SOCKET_BYTES = 2**20
 
 
 class Unavailable(Exception):
@@ -35,25 +36,35 @@ class Contender(Protocol):
     def combine(self, rows: Tensor, plan: Any) -> Tensor: ...
 
 
+@runtime_checkable
+class Capturable(Protocol):
+    def static_dispatch(self, inputs: Inputs, num_rows: int) -> tuple[Tensor, Tensor | None, Any]:
+        """As `plan_and_dispatch`, but the host does not wait, so a CUDA graph can hold it."""
+
+
 class Ours:
     name = "hybrid-ep"
     pads = True
 
-    def __init__(self, workload: Workload, cluster: Cluster) -> None:
+    def __init__(self, workload: Workload, cluster: Cluster, **overrides: Any) -> None:
         self._pad_multiple = workload.pad_multiple
-        self.buffer = Buffer(
-            cluster.group,
-            hidden_size=workload.hidden,
-            num_experts=workload.experts,
-            top_k=workload.top_k,
-            max_tokens=workload.tokens,
-            dtype=workload.dtype,
-            device=cluster.device,
-            num_sms=workload.num_sms,
-        )
+        options: dict[str, Any] = {
+            "hidden_size": workload.hidden,
+            "num_experts": workload.experts,
+            "top_k": workload.top_k,
+            "max_tokens": workload.tokens,
+            "dtype": workload.dtype,
+            "device": cluster.device,
+            "num_sms": workload.num_sms,
+        }
+        self.buffer = Buffer(cluster.group, **options | overrides)
 
     def plan_and_dispatch(self, inputs: Inputs) -> tuple[Tensor, Tensor | None, Any]:
         plan = self.buffer.plan(inputs.routing, pad_multiple=self._pad_multiple)
+        return *dispatch(inputs.x, plan, inputs.probs), plan
+
+    def static_dispatch(self, inputs: Inputs, num_rows: int) -> tuple[Tensor, Tensor | None, Any]:
+        plan = self.buffer.plan(inputs.routing, pad_multiple=self._pad_multiple, capacity=num_rows)
         return *dispatch(inputs.x, plan, inputs.probs), plan
 
     def dispatch(self, inputs: Inputs, plan: Any) -> tuple[Tensor, Tensor | None]:
@@ -70,7 +81,9 @@ class AllToAll:
     pads = False
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
-        if workload.num_sms:
+        if cluster.ranks_on_gpu > 1 and workload.tokens * workload.row_bytes > _MOST_SOCKET_BYTES:
+            raise Unavailable("between ranks on one GPU, NCCL would go through sockets")
+        if workload.num_sms and not cluster.under_mps:
             raise Unavailable("cannot be kept within a number of SMs")
         self._workload = workload
         self._ranks, self._group = cluster.ranks, cluster.group
@@ -119,7 +132,8 @@ class TransformerEngine:
             raise Unavailable("cannot be kept within a number of SMs")
         self._kernels = _load_permutation()
         self._shape = (workload.tokens, workload.experts)
-        self._rows, self._hidden = workload.tokens * workload.top_k, workload.hidden
+        self._rows = int((workload.ids(0, cluster.device) >= 0).sum())
+        self._hidden = workload.hidden
 
     def plan_and_dispatch(self, inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
         plan = self._kernels.make_row_id_map(inputs.routing, *self._shape)

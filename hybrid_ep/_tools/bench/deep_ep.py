@@ -16,7 +16,9 @@ from .workload import Inputs, Workload
 class _AsMegatron:
     pads = True
 
-    def __init__(self, buffer_type: Any, workload: Workload, cluster: Cluster) -> None:
+    def __init__(
+        self, buffer_type: Any, workload: Workload, cluster: Cluster, **options: Any
+    ) -> None:
         self._pad_multiple = workload.pad_multiple
         self._local_experts = workload.experts // cluster.ranks
         limits = ("num_sms_dispatch_api", "num_sms_combine_api") if workload.num_sms else ()
@@ -27,15 +29,16 @@ class _AsMegatron:
             num_local_experts=self._local_experts,
             use_fp8=False,
             **dict.fromkeys(limits, workload.num_sms),
+            **options,
         )
 
-    def plan_and_dispatch(self, inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
+    def plan_and_dispatch(self, inputs: Inputs, **options: Any) -> tuple[Tensor, Tensor, Any]:
         rows, probs, _, _, handle = self._buffer.dispatch_with_permute(
             hidden=inputs.x,
-            routing_map=inputs.routing,
             probs=inputs.probs,
             num_of_experts_per_rank=self._local_experts,
             pad_multiple=self._pad_multiple,
+            **(options or {"routing_map": inputs.routing}),
         )
         return rows, probs, (handle, len(rows))
 
@@ -68,8 +71,25 @@ class DeepEP(_AsMegatron):
         if theirs is HybridEPBuffer:
             raise Unavailable("hybrid_ep.compat stands in for it")
         if cluster.group is None:
-            raise Unavailable("needs a process group: run under torchrun")
-        super().__init__(theirs, workload, cluster)
+            raise Unavailable("needs a process group: give --ranks, or run under torchrun")
+        # It would end the process on any of these.
+        if workload.dtype is not torch.bfloat16 or workload.hidden % 16 or workload.experts % 4:
+            raise Unavailable("needs bf16, a hidden size that 16 divides, and experts that 4 does")
+        if workload.tokens % 4:
+            raise Unavailable("needs a number of tokens that 4 divides")
+        options: dict[str, int] = {"enable_custom_allgather": True}
+        if workload.num_sms:
+            # All blocks of its planning kernel must be resident at once, beside other ranks' too.
+            options["num_sms_preprocessing_api"] = workload.num_sms
+            # Its permute waits for no other block, so ranks on one GPU can let it use every SM.
+            if cluster.ranks_on_gpu == 1:
+                options["num_blocks_permute"] = options["num_blocks_unpermute"] = workload.num_sms
+        super().__init__(theirs, workload, cluster, **options)
+
+    def static_dispatch(self, inputs: Inputs, num_rows: int) -> tuple[Tensor, Tensor, Any]:
+        return self.plan_and_dispatch(
+            inputs, routing_map=inputs.routing, num_permuted_tokens=num_rows, non_blocking=True
+        )
 
 
 class Compat(_AsMegatron):
@@ -86,16 +106,8 @@ class CompatWithIds(Compat):
 
     def __init__(self, workload: Workload, cluster: Cluster) -> None:
         super().__init__(workload, cluster)
-        routing = workload.inputs(cluster.rank, cluster.device).routing
-        self._ids = routing.float().topk(workload.top_k).indices.to(torch.int16)
+        self._ids = workload.ids(cluster.rank, cluster.device).to(torch.int16)
 
-    def plan_and_dispatch(self, inputs: Inputs) -> tuple[Tensor, Tensor, Any]:
-        rows, probs, _, _, handle = self._buffer.dispatch_with_permute(
-            hidden=inputs.x,
-            topk_idx=self._ids,
-            num_of_experts=inputs.probs.shape[1],
-            probs=inputs.probs,
-            num_of_experts_per_rank=self._local_experts,
-            pad_multiple=self._pad_multiple,
-        )
-        return rows, probs, (handle, len(rows))
+    def plan_and_dispatch(self, inputs: Inputs, **options: Any) -> tuple[Tensor, Tensor, Any]:
+        experts = inputs.probs.shape[1]
+        return super().plan_and_dispatch(inputs, topk_idx=self._ids, num_of_experts=experts)

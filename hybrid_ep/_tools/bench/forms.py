@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._buffer import Buffer
-from ..._core.errors import HybridEPError
+from ... import Buffer, Plan, combine, dispatch, dispatch_quantized
 from ..._core.layout import BLOCK_VALUES, round_up
-from ..._functions import combine, dispatch, dispatch_quantized
-from ..._plan import Plan
-from .cluster import Cluster
+from .cluster import Cluster, capture
+from .simulated import statistics_off
 from .workload import Inputs, Workload
 
 _DECODING_TOKENS = 256
@@ -34,7 +32,7 @@ def time_forms(
     values, scales, _ = dispatch_quantized(x, plan)
     scales = scales.repeat_interleave(BLOCK_VALUES, 1)[:, : workload.hidden]
     right = _near(values.float() * scales, rows) and _near(dispatch(x, plan, fp8=True)[0], rows)
-    _require(right, "FP8 rows", cluster)
+    cluster.require("hybrid-ep", None if right else "its FP8 rows are wrong")
     del values, scales
     times = {
         "dispatch_quantized": cluster.time(lambda: dispatch_quantized(x, new_plan(), probs)),
@@ -55,13 +53,14 @@ def time_forms(
         options = {
             "expert_capacity": round_up(cluster.ranks * workload.tokens, workload.pad_multiple)
         }
-    graph = torch.cuda.CUDAGraph()
-    # Other threads, such as NCCL's watchdog, go on using the device.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+
+    def layer() -> Tensor:
         static = new_plan(**options)
-        y = combine(dispatch(x, static, probs)[0], static)
-    graph.replay()
-    _require(torch.equal(y, combine(rows, plan)), "graph's tokens", cluster)
+        return combine(dispatch(x, static, probs)[0], static)
+
+    graph, y, _ = capture(layer)
+    right = torch.equal(y, combine(rows, plan))
+    cluster.require("hybrid-ep", None if right else "its graph's tokens are wrong")
     times["static plan, dispatch and combine in one graph"] = cluster.time(graph.replay)
     return times
 
@@ -70,10 +69,10 @@ def _time_statistics(
     buffer: Buffer, call: Callable[[], object], cluster: Cluster
 ) -> dict[str, float]:
     """In turns, as the difference is smaller than the card's drift."""
-    backend: Any = buffer._exchange.backend
-    counters, times = backend.guards.counters, []
-    for address in (0, counters) * 3:
-        backend.guards.counters = address
+    times = []
+    for _ in range(3):
+        with statistics_off(buffer):
+            times.append(cluster.time(call))
         times.append(cluster.time(call))
     return {
         "dispatch, plan reused, with the movers' statistics": statistics.median(times[1::2]),
@@ -97,8 +96,3 @@ def _time_host(
 def _near(found: Tensor, rows: Tensor) -> bool:
     """Within a step of e4m3, for values of about 1."""
     return torch.allclose(found.float(), rows.float(), rtol=2**-3, atol=1e-4)
-
-
-def _require(right: bool, what: str, cluster: Cluster) -> None:
-    if cluster.largest(not right):
-        raise HybridEPError(f"hybrid-ep: its {what} are wrong{' on another rank' * right}.")

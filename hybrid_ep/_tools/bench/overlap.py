@@ -1,25 +1,107 @@
-"""Our kernels and a large GEMM on two streams: what each costs the other."""
+"""Our kernels and GEMMs on two streams: what each costs the other."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
-from ..._core.errors import HybridEPError
-from .cluster import Cluster
+from ... import HybridEPError
+from .cluster import Cluster, timing_events
 from .contenders import Ours
 from .report import Overlap, Section
+from .share import checked_share
 from .workload import Workload
 
 _GEMM_SIZE = 8192
 _CALLS = 40  # of each. With `_GEMM_SIZE`, the two streams are then busy for about as long.
 _HEAD_START_CYCLES = 3 * 10**7  # in which the host queues them all
+_SHORT_GEMM = (4096, 7168, 4096)  # about 300 us on an H100
+_STARTS = 24  # of a dispatch, spread over one short GEMM
+_ROUNDS = 8
+_DELAY_BYTES = 2**26
 
 Job = tuple[torch.cuda.Stream, Callable[[], object]]
+
+
+def time_beside_gemms(workload: Workload, cluster: Cluster) -> Section:
+    """One rank's dispatch on a stream of high priority, while another runs short GEMMs."""
+    section = Section(workload)
+    if cluster.device.type != "cuda":
+        section.skipped[Ours.name] = "needs a GPU"
+        return section
+    gemms = _Gemms(cluster.device)
+
+    def measure(name: str, call: Callable[[], object], rows: torch.Tensor) -> None:
+        rows.fill_(torch.nan)  # so that the check afterwards sees these calls' rows
+        alone = statistics.median(gemms.time_beside(call, 0, 0) for _ in range(_STARTS))
+        # Enough to outlast a call whose every mover waits for one.
+        count = math.ceil(alone / gemms.microseconds) + 3 * _ROUNDS
+        beside = [gemms.time_beside(call, count, start / _STARTS) for start in range(_STARTS)]
+        median = statistics.median(beside)
+        section.times[name] = {"alone": alone, "beside GEMMs": median, "at worst": max(beside)}
+        section.figures[name] = {"GEMMs waited": (median - alone) / gemms.microseconds}
+
+    with checked_share(workload, cluster) as share:
+        measure("the pull only", share.pull, share.results[0])
+        measure("the whole dispatch", share.dispatch, share.results[0])
+    part = replace(workload, tokens=math.ceil(workload.tokens / _ROUNDS))
+    with checked_share(part, cluster) as share:
+        rounds = [share.dispatch] * _ROUNDS
+        measure("eight rounds", lambda: [call() for call in rounds], share.results[0])
+    section.notes.append(
+        f"A GEMM takes {gemms.microseconds:,.0f} us, and no SM is kept from it. Eight rounds are "
+        "eight dispatches of an eighth of the tokens, as among eight nodes."
+    )
+    return section
+
+
+class _Gemms:
+    def __init__(self, device: torch.device) -> None:
+        rows, inner, columns = _SHORT_GEMM
+        self._a = torch.randn(rows, inner, dtype=torch.bfloat16, device=device)
+        self._b = torch.randn(inner, columns, dtype=torch.bfloat16, device=device)
+        self._theirs, self._ours = torch.cuda.Stream(), torch.cuda.Stream(priority=-1)
+        self._near = torch.empty(_DELAY_BYTES, dtype=torch.uint8, device=device)
+        self._far = torch.empty(_DELAY_BYTES, dtype=torch.uint8, pin_memory=True)
+        self._gemm_bytes = 0.0  # that the copy engine moves in the time of a GEMM
+
+        def median(call: Callable[[], object]) -> float:
+            return statistics.median(self.time_beside(call, 0, 0) for _ in range(5))
+
+        self.time_beside(lambda: None, 1, 0)  # cuBLAS sets each stream up at its first use
+        self.microseconds = median(lambda: [self._a @ self._b for _ in range(8)]) / 8
+        copy = median(lambda: self._near.copy_(self._far, non_blocking=True))
+        self._gemm_bytes = _DELAY_BYTES * min(1, self.microseconds / copy)
+
+    def time_beside(self, call: Callable[[], object], count: int, start: float) -> float:
+        """Microseconds of a call that begins `start` of the way into the first of `count` GEMMs."""
+        torch.cuda.synchronize()
+        time.sleep(0.01)  # or the GPU slows its clock
+        first, began, ended = timing_events(3)
+        with torch.cuda.stream(self._theirs):
+            torch.cuda._sleep(_HEAD_START_CYCLES // 3)
+            for _ in range(2 if count else 0):
+                self._a @ self._b
+            first.record()
+            for _ in range(count):
+                self._a @ self._b
+        with torch.cuda.stream(self._ours):
+            self._ours.wait_event(first)
+            # A copy is the delay, since a sleeping kernel would take an SM from the GEMMs.
+            nbytes = int(start * self._gemm_bytes)
+            self._near[:nbytes].copy_(self._far[:nbytes], non_blocking=True)
+            began.record()
+            call()
+            ended.record()
+        torch.cuda.synchronize()
+        return float(began.elapsed_time(ended) * 1e3)
 
 
 def time_overlap(workload: Workload, cluster: Cluster) -> Section:

@@ -1,4 +1,4 @@
-"""Every pass of one workload, forward and backward, as a share of the card's copy bandwidth."""
+"""Every pass of one workload, forward and backward, as a share of the GPU's copy bandwidth."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.errors import HybridEPError
-from ..._functions import combine, dispatch
+from ... import combine, dispatch
 from .cluster import Cluster
 from .contenders import Ours
-from .expected import Expected
 from .report import Section
-from .workload import Inputs, Workload
+from .workload import Expected, Inputs, Workload
 
 _CHECKED = slice(1024)  # of the weighted passes' rows, whose reference is in fp32
 
@@ -28,12 +26,11 @@ def time_passes(workload: Workload, cluster: Cluster) -> Section:
             rows, row_probs = dispatch(x.requires_grad_(), plan, probs.requires_grad_())
             y, weighted = combine(rows, plan), combine(rows, plan, row_probs)
         assert row_probs is not None
-        problem = Expected(workload, 0, 1, cluster.device).problem(rows, row_probs, y, padded=True)
-        if problem := problem or _other_problem(inputs, rows, row_probs, y, weighted):
-            raise HybridEPError(f"{Ours.name}: {problem}.")
+        problem = Expected(workload, 0, 1, cluster.device).problem(rows, row_probs, y)
+        cluster.require(Ours.name, problem or _other_problem(inputs, rows, row_probs, y, weighted))
 
         # Bytes read and written. Padding is written, but never read.
-        real = x.nbytes * workload.top_k
+        real = int(routing.sum()) * workload.row_bytes
         out, back = x.nbytes + rows.nbytes, real + x.nbytes
         passes: dict[str, tuple[int, Callable[[], object]]] = {
             "dispatch, plan reused": (out, lambda: dispatch(x, plan, probs)),

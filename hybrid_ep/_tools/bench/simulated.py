@@ -1,12 +1,13 @@
-"""A whole group played by one process, with every rank's window in local memory.
+"""What the tools need from below the public interface: above all, a group played by one process.
 
 The real planner and movers run, a step at a time for all ranks, so no barrier is needed. It shows
-what the SMs can do with a group's work, and nothing about the links between cards.
+what the SMs can do with a group's work, and nothing about the links between GPUs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,20 +15,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import Buffer, Plan
+from ..._arguments import integer
 from ..._core.config import Settings
 from ..._core.layout import lay_out
+from ..._core.limits import MAX_EXPERTS, MAX_NODE_SIZE, MAX_PAD_MULTIPLE
 from ..._core.payload import Cargo
+from ..._core.signature import Operation
 from ..._core.tables import Request, Tables
 from ..._protocol.backend import Backend
 from ..._protocol.construction import find_backend
 from ..._transport.windows import Windows
+from .workload import Workload
 
 
 class SimulatedGroup:
-    def __init__(self, settings: Settings) -> None:
-        """`settings` are rank 0's."""
+    def __init__(self, settings: Settings, far: bool = False) -> None:
+        """`settings` are rank 0's. With `far`, the other ranks' windows are in host memory."""
         backend_type = find_backend(settings.device)
-        self._windows = Windows(backend_type.open_memory(settings.device), settings.ranks)
+        memory = backend_type.open_memory(settings.device)
+        if far and settings.device.type == "cuda":
+            memory = _FarMemory(memory)
+        self._windows = Windows(memory, settings.ranks)
         self.backends: list[Backend[Any]] = [
             backend_type(replace(settings, rank=rank), self._windows)
             for rank in range(settings.ranks)
@@ -75,16 +84,16 @@ class SimulatedGroup:
     def dispatch(
         self, plans: Sequence[Tables], xs: Sequence[Tensor], probs: Sequence[Tensor]
     ) -> list[Cargo]:
-        cargoes = []
+        payloads = []
         for rank, (tables, x) in enumerate(zip(plans, xs, strict=True)):
             rows = x.new_empty(tables.num_rows, x.shape[1])
-            cargoes.append(Cargo(x, rows, probs[rank], probs[rank].new_empty(tables.num_rows)))
+            payloads.append(Cargo(x, rows, probs[rank], probs[rank].new_empty(tables.num_rows)))
             with self.rank(rank, tables) as backend:
-                backend.movers.stage(tables, cargoes[rank])
+                backend.movers.stage(tables, payloads[rank])
         for rank, tables in enumerate(plans):
             with self.rank(rank, tables) as backend:
-                backend.movers.pull(tables, cargoes[rank])
-        return cargoes
+                backend.movers.pull(tables, payloads[rank])
+        return payloads
 
     def combine(self, plans: Sequence[Tables], rows: Sequence[Tensor]) -> list[Tensor]:
         """Every rank's tokens."""
@@ -103,3 +112,122 @@ class SimulatedGroup:
         for backend in self.backends:
             backend.drain()
         self._windows.release()
+
+
+class _FarMemory:
+    """Puts every allocation but the first in the host's memory."""
+
+    def __init__(self, memory: Any) -> None:
+        self._memory, self._is_first = memory, True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._memory, name)
+
+    def create(self, address: int, nbytes: int, shared: bool) -> None:
+        if self._is_first:
+            self._memory.create(address, nbytes, shared)
+        else:
+            self._memory.create_on_host(address, nbytes)
+        self._is_first = False
+
+
+class Share:
+    """Rank 0 of a simulated group that has run a workload once. Each step can then be repeated."""
+
+    def __init__(self, workload: Workload, device: torch.device, far: bool = False) -> None:
+        ranks = integer("--share-of", workload.share_of, 2, MAX_NODE_SIZE)
+        self._pad_multiple = integer("--pad-multiple", workload.pad_multiple, 1, MAX_PAD_MULTIPLE)
+        settings = Settings(
+            rank=0,
+            ranks=ranks,
+            hidden_size=workload.hidden,
+            num_experts=integer("--experts", workload.experts, 1, MAX_EXPERTS),
+            top_k=workload.top_k,
+            max_tokens=workload.tokens,
+            dtype=workload.dtype,
+            device=device,
+            num_sms=workload.num_sms,
+        )
+        inputs = [workload.inputs(rank, device) for rank in range(ranks)]
+        xs, routings, probs = zip(*inputs, strict=True)
+        self._group = group = SimulatedGroup(settings, far)
+        # The barrier's kernels of a rank that is alone are the real ones, with nobody to wait for.
+        self._alone = SimulatedGroup(replace(settings, ranks=1))
+        plans = group.plan(routings, self._pad_multiple)
+        self._routing, self._tables, self.nbytes = routings[0], plans[0], group.nbytes
+        payloads = group.dispatch(plans, xs, probs)
+        self._y = group.combine(plans, [payload.rows for payload in payloads])[0]
+        self._payload = payloads[0]
+        self._in_place = replace(self._payload, in_place=True)
+        self.results = self._payload.rows, self._payload.row_probs, self._y
+
+    def plan(self) -> None:
+        self._group.complete(0, self._group.publish(0, self._routing, self._pad_multiple))
+
+    def stage(self) -> None:
+        with self._group.rank(0, self._tables) as backend:
+            backend.movers.stage(self._tables, self._payload)
+
+    def stage_in_place(self) -> None:
+        with self._group.rank(0, self._tables) as backend:
+            backend.movers.stage(self._tables, self._in_place)
+
+    def pull(self) -> None:
+        with self._group.rank(0, self._tables) as backend:
+            backend.movers.pull(self._tables, self._payload)
+
+    def push(self) -> None:
+        with self._group.rank(0, self._tables) as backend:
+            backend.movers.push(self._tables, self._payload.rows, None, None)
+
+    def sum_slots(self) -> None:
+        with self._group.rank(0, self._tables) as backend:
+            backend.movers.sum_slots(self._tables, self._payload.rows, None, None, self._y, None)
+
+    def dispatch(self) -> None:
+        """Every launch of a dispatch whose peers are never late."""
+        with self._group.rank(0, self._tables) as backend, self._alone.rank(0, None) as alone:
+            alone.barrier.wait_done(Operation.DISPATCH)
+            backend.movers.stage(self._tables, self._payload)
+            alone.barrier.ready(Operation.DISPATCH, None)
+            backend.movers.pull(self._tables, self._payload)
+            alone.barrier.done()
+
+    def close(self) -> None:
+        self._group.close()
+        self._alone.close()
+
+
+def count_rounds(plan: Plan) -> int:
+    """Of a plan between nodes."""
+    assert plan._tables
+    return len(plan._tables.rounds)
+
+
+@contextmanager
+def statistics_off(buffer: Buffer) -> Iterator[None]:
+    """The movers of a CUDA buffer count nothing meanwhile."""
+    backend: Any = buffer._exchange.backend
+    counters, backend.guards.counters = backend.guards.counters, 0
+    yield
+    backend.guards.counters = counters
+
+
+def delay_movers(buffer: Buffer, delay: Callable[[], None]) -> None:
+    """Inside each operation, where a fast peer could overwrite a window or read it too soon."""
+
+    def delayed(mover: Callable[..., None]) -> Callable[..., None]:
+        # Weakly, or the movers would be a cycle that keeps the back end alive.
+        method = weakref.WeakMethod(mover)
+
+        def call(*arguments: Any) -> None:
+            delay()
+            if bound := method():
+                bound(*arguments)
+
+        return call
+
+    backend = buffer._exchange.backend
+    movers = backend.rail_movers if buffer.num_nodes > 1 else backend.movers
+    for name in ("stage", "pull", "push", "sum_slots"):
+        setattr(movers, name, delayed(getattr(movers, name)))

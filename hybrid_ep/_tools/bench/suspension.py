@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ..._core.errors import HybridEPError
+from ... import HybridEPError
 from .cluster import Cluster
 from .contenders import Ours
 from .report import Section, Suspension
@@ -19,15 +19,15 @@ _REPEATS = 9
 def time_suspension(workload: Workload, cluster: Cluster) -> Section:
     ours, inputs = Ours(workload, cluster), workload.inputs(cluster.rank, cluster.device)
     with ours.buffer as buffer:
-        rendezvous, nbytes = buffer._exchange.rendezvous, buffer.nbytes
+        nbytes = buffer.nbytes
         rows, _, plan = ours.plan_and_dispatch(inputs)
         right = ours.combine(rows, plan)
         buffer.check()
 
         def meet_and_count_free() -> int:
-            rendezvous.gather(None, "the benchmark")
+            cluster.gather(None)
             free = torch.cuda.mem_get_info()[0] if cluster.device.type == "cuda" else 0
-            rendezvous.gather(None, "the benchmark")
+            cluster.gather(None)
             return free
 
         rounds = []
@@ -39,22 +39,19 @@ def time_suspension(workload: Workload, cluster: Cluster) -> Section:
             buffer.resume()
             rounds.append((suspending * 1e3, (time.perf_counter() - start) * 1e3, after - before))
         is_right = torch.equal(ours.combine(rows, plan), right)
-        group = rendezvous.gather(
-            [is_right, cluster.card(), *map(statistics.median, zip(*rounds, strict=True))],
-            "the benchmark",
+        group = cluster.gather(
+            [is_right, cluster.gpu(), *map(statistics.median, zip(*rounds, strict=True))]
         )
-        all_right, cards, suspending_ms, resuming_ms, freed = zip(*group, strict=True)
+        all_right, gpus, suspending_ms, resuming_ms, freed = zip(*group, strict=True)
         if not all(all_right):
             raise HybridEPError(f"{Ours.name}: its results are wrong after resuming.")
-        # The driver counts for a whole card, whichever ranks share it.
+        # The driver counts for a whole GPU, whichever ranks share it.
         shares = [
-            gained / (nbytes * cards.count(card)) for gained, card in zip(freed, cards, strict=True)
+            gained / (nbytes * gpus.count(gpu)) for gained, gpu in zip(freed, gpus, strict=True)
         ]
         result = Suspension(
             max(suspending_ms),
             max(resuming_ms),
             min(shares) if cluster.device.type == "cuda" else None,
         )
-        return Section(
-            workload, suspension=result, buffer_bytes=nbytes, nodes=buffer._exchange.settings.nodes
-        )
+        return Section(workload, suspension=result, buffer_bytes=nbytes, nodes=buffer.num_nodes)

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import argparse
 import platform
+import statistics
 import time
 import warnings
 from collections.abc import Iterator
 
 import torch
 
-from ..._buffer import Buffer
-from ..._core.errors import HybridEPError, PeerTimeout, disagreement
+from ... import Buffer, HybridEPError, PeerTimeout, dispatch
+from ..._core.errors import disagreement
 from ..._version import __version__, describe_build
 from ..bench.cluster import Cluster
-from .links import measure_links
 from .stress import Stress, WrongResult
 
 HELP = "check a machine or a cluster: versions, nodes, a self-test and the links"
 
 _MOST_TOKENS_OF_A_GROUP = 2**16  # every rank works out the whole group's routing
+_LINK_REPEATS = 10
 _ADVICE: list[tuple[type[Exception], str]] = [
     (
         WrongResult,
         "Do not train here. Run it again with --ranks-per-node 1, which shares no memory: if that "
-        "passes, suspect NVLink or peer access, and otherwise the network or a card. Check "
+        "passes, suspect NVLink or peer access, and otherwise the network or a GPU. Check "
         "`nvidia-smi -q -d ECC` and `dmesg` for Xid errors, and report it with this output.",
     ),
     (PeerTimeout, "Read the named ranks' own output, and run it again with NCCL_DEBUG=INFO."),
-    (torch.OutOfMemoryError, "Free the cards: it needs up to about 16 GB on each."),
+    (torch.OutOfMemoryError, "Free the GPUs: it needs up to about 16 GB on each."),
 ]
 
 
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.seconds < float("inf"):
         raise ValueError(f"--seconds must be 0 or more, and finite, not {arguments.seconds}.")
-    cluster = Cluster(arguments.device)
+    cluster = Cluster(arguments.device, timeout=arguments.timeout)
     try:
         with cluster:
             for topic, finding in _examine(arguments, cluster):
@@ -64,8 +65,8 @@ def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[
     yield "Device", cluster.describe()["device"]
     if not on_gpu:
         yield "Note", "This tests the CPU back end, and says nothing of any GPU."
-    if cluster.describe()["ranks_share_a_card"]:
-        yield "Note", "Ranks share a card, so no link between cards is tested or measured."
+    if cluster.ranks_on_gpu > 1:
+        yield "Note", "Ranks share a GPU, so no link between GPUs is tested or measured."
 
     tokens = min(2048, _MOST_TOKENS_OF_A_GROUP // cluster.ranks) if on_gpu else 256
     with warnings.catch_warnings():
@@ -81,10 +82,11 @@ def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[
             timeout=arguments.timeout,
         )
     with buffer:
-        _require_same(buffer, versions)
-        yield "Nodes", _describe_nodes(buffer)
+        if found := disagreement(cluster.gather(versions)):
+            raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
+        yield "Nodes", _describe_nodes(buffer, arguments.ranks_per_node)
         # First, as the self-test slows the buffer down on purpose.
-        links = list(measure_links(buffer))
+        links = list(_measure_links(buffer, cluster))
         stress, deadline = Stress(buffer, arguments.seed), time.monotonic() + arguments.seconds
         while not stress.burst(stop=time.monotonic() > deadline):
             pass
@@ -104,16 +106,37 @@ def _versions(on_gpu: bool) -> str:
     return versions
 
 
-def _require_same(buffer: Buffer, versions: str) -> None:
-    if found := disagreement(buffer._exchange.rendezvous.gather(versions, "the doctor")):
-        raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
-
-
-def _describe_nodes(buffer: Buffer) -> str:
-    settings, nodes = buffer._exchange.settings, buffer._nodes
-    if settings.ranks == 1:
+def _describe_nodes(buffer: Buffer, asked: int | None) -> str:
+    nodes, size = buffer._nodes, buffer.ranks_per_node
+    if buffer.num_nodes * size == 1:
         return "one rank. Run it under torchrun to test the links between ranks."
-    means = f", by {'fabric handles' if nodes.fabric else 'descriptors'}" * (nodes.size > 1)
-    limit = f" At most {settings.ranks_per_node} were asked for." * bool(settings.ranks_per_node)
+    means = f", by {'fabric handles' if nodes.fabric else 'descriptors'}" * (size > 1)
+    limit = f" At most {asked} were asked for." * bool(asked)
     slow = " This will be slow." * nodes.is_slow
-    return f"{settings.nodes} x {nodes.size} ranks{means}. {nodes.finding}{limit}{slow}"
+    return f"{buffer.num_nodes} x {size} ranks{means}. {nodes.finding}{limit}{slow}"
+
+
+def _measure_links(buffer: Buffer, cluster: Cluster) -> Iterator[str]:
+    """Collective. For each kind of link, every rank sends a full batch to one other at once."""
+    rank, ranks, size = cluster.rank, cluster.ranks, buffer.ranks_per_node
+    targets = {"within the device": rank} if ranks == 1 else {}
+    if size > 1:
+        targets["within a node"] = rank - rank % size + (rank + 1) % size
+    if buffer.num_nodes > 1:
+        targets["between nodes"] = (rank + size) % ranks
+    x = torch.randn(buffer.max_tokens, buffer.hidden_size, dtype=buffer.dtype, device=buffer.device)
+    for link, target in targets.items():
+        expert = target * buffer.num_experts // ranks
+        plan = buffer.plan(torch.full((len(x), 1), expert, device=x.device))
+        dispatch(x, plan)
+        buffer.reset_stats()
+        for _ in range(_LINK_REPEATS):
+            dispatch(x, plan)
+        # Without the waiting, which would make every rank look as slow as the slowest.
+        seconds = buffer.stats().transfer_seconds
+        buffer.check()
+        speeds = cluster.gather(_LINK_REPEATS * x.nbytes / 1e9 / max(seconds, 1e-9))
+        yield (
+            f"{link}: median {statistics.median(speeds):,.2f} GB/s a rank, staging included; the "
+            f"slowest is rank {speeds.index(min(speeds))}, at {min(speeds):,.2f}"
+        )

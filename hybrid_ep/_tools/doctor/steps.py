@@ -8,10 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._buffer import Buffer
+from ... import Buffer, Plan, combine, dispatch, dispatch_quantized
 from ..._core.layout import BLOCK_VALUES
-from ..._functions import combine, dispatch, dispatch_quantized
-from ..._plan import Plan
 from .batch import Batch
 
 
@@ -49,13 +47,12 @@ def fp8_dispatch(c: Context) -> Step:
 
 
 def zero_copy_dispatch(c: Context) -> Step:
-    settings = c.buffer._exchange.settings
-    c = c._replace(width=settings.hidden_size)
+    c = c._replace(width=c.buffer.hidden_size)
     x, probs = c.inputs()
 
     def run() -> tuple[Tensor, Tensor | None]:
-        lent = c.buffer.input_tensor(len(x)).copy_(x) if len(x) <= settings.max_tokens else x
-        return dispatch(lent, c.plan(), probs)
+        source = c.buffer.input_tensor(len(x)).copy_(x) if len(x) <= c.buffer.max_tokens else x
+        return dispatch(source, c.plan(), probs)
 
     return Step(1, run, c.dispatched)
 

@@ -10,15 +10,14 @@ import functools
 import math
 import random
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..._buffer import Buffer
-from ..._core.errors import HybridEPError
+from ... import Buffer, HybridEPError
+from ..bench.simulated import delay_movers
 from .batch import MOST_TOP_K, Batch, make_patterns
 from .steps import STEPS, Context
 
@@ -37,15 +36,13 @@ class Stress:
     def __init__(self, buffer: Buffer, seed: int) -> None:
         self.operations = 0
         self._buffer = buffer
-        self._settings = settings = buffer._exchange.settings
+        self._rendezvous = buffer._exchange.rendezvous
         self._draw = random.Random(seed)  # the same on every rank
-        self._own = random.Random(f"{seed}/{settings.rank}")
-        self._patterns = make_patterns(settings)
+        own = random.Random(f"{seed}/{self._rendezvous.rank}")
+        self._delay = functools.partial(_delay, own, buffer.device)
+        self._patterns = make_patterns(buffer)
         self._plans: deque[tuple[Batch, Callable[[], Any]]] = deque(maxlen=_LIVE_PLANS)
-        backend = buffer._exchange.backend
-        movers = backend.rail_movers if settings.nodes > 1 else backend.movers
-        for name in ("stage", "pull", "push", "sum_slots"):
-            setattr(movers, name, _late(getattr(movers, name), self._own, settings.device))
+        delay_movers(buffer, self._delay)
 
     def burst(self, stop: bool = False) -> bool:
         """Collective. Returns whether any rank wants to stop."""
@@ -61,7 +58,7 @@ class Stress:
         steps = [kind(self._context()) for kind in kinds]
         results = []
         for step in steps:
-            _dawdle(self._own, self._settings.device)
+            self._delay()
             results.append(step.run())
         buffer.check()
 
@@ -70,9 +67,9 @@ class Stress:
             self.operations += step.operations
             pairs = zip(found, step.right(), strict=True)
             if not all(ours is not None and torch.equal(ours, right) for ours, right in pairs):
-                name, rank = kind.__name__.replace("_", " "), self._settings.rank
+                name, rank = kind.__name__.replace("_", " "), self._rendezvous.rank
                 problem = problem or f"rank {rank}, {name}, near operation {self.operations:,}"
-        group = buffer._exchange.rendezvous.gather([problem, stop], "the self-test")
+        group = self._rendezvous.gather([problem, stop], "the self-test")
         if problems := [problem for problem, _ in group if problem]:
             raise WrongResult(
                 f"wrong results on {len(problems)} of {len(group)} ranks; first: {problems[0]}"
@@ -80,41 +77,26 @@ class Stress:
         return any(stop for _, stop in group)
 
     def _context(self) -> Context:
-        draw, settings = self._draw, self._settings
+        draw, buffer, rank = self._draw, self._buffer, self._rendezvous.rank
         if not self._plans or draw.random() < 0.25:
             static = draw.random() < 0.4
-            most = settings.max_tokens * (1 if static else _MOST_GROWTH)
+            most = buffer.max_tokens * (1 if static else _MOST_GROWTH)
             tokens = draw.choice(
                 (draw.randint(1, most), round(math.exp(draw.uniform(0, math.log(most)))))
             )
-            top_k = draw.randint(1, settings.top_k if static else MOST_TOP_K)
-            batch = Batch(draw, settings, self._patterns, tokens, top_k, static)
-            make = functools.partial(self._buffer.plan, batch.ids, **batch.options)
+            top_k = draw.randint(1, buffer.top_k if static else MOST_TOP_K)
+            batch = Batch(draw, buffer, rank, self._patterns, tokens, top_k, static)
+            make = functools.partial(buffer.plan, batch.ids, **batch.options)
             self._plans.append((batch, functools.cache(make)))
             self.operations += 1
-        hidden = settings.hidden_size
+        hidden = buffer.hidden_size
         width = draw.choice(
             (hidden, hidden, 8 * draw.randint(1, hidden // 8), draw.randint(1, hidden))
         )
-        return Context(self._buffer, *draw.choice(self._plans), draw.getrandbits(20), width)
+        return Context(buffer, *draw.choice(self._plans), draw.getrandbits(20), width)
 
 
-def _late(
-    mover: Callable[..., None], own: random.Random, device: torch.device
-) -> Callable[..., None]:
-    """Inside an operation: where a fast peer could overwrite a window, or read it too soon."""
-    # Weakly, or the movers would be a cycle that keeps the back end alive.
-    method = weakref.WeakMethod(mover)
-
-    def late(*arguments: Any) -> None:
-        _dawdle(own, device)
-        if bound := method():
-            bound(*arguments)
-
-    return late
-
-
-def _dawdle(own: random.Random, device: torch.device) -> None:
+def _delay(own: random.Random, device: torch.device) -> None:
     if own.random() < 0.8:
         return
     # From a few microseconds, which a missing fence needs, to more than a transfer takes.
