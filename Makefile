@@ -5,7 +5,7 @@ ARGS ?=
 
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test test-gpu lint extension clean
+.PHONY: demo test test-gpu test-all lint extension clean
 
 demo: extension
 	$(RUN) scripts/demo.py $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -15,6 +15,9 @@ test: extension
 
 test-gpu: extension
 	PYTHON=$(RUN) scripts/test_gpu.sh $(ARGS)
+
+test-all: extension
+	PYTHON=$(RUN) scripts/test_all.sh $(ARGS)
 
 lint: $(VENV)/.ready
 	$(RUN) -m pip install --quiet $$($(RUN) scripts/set_up.py --requirements lint)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU; one card is enough. Name stages to run only those.
-#   scripts/test_gpu.sh [tests] [sanitize] [soak] [demo] [bench]
+# What needs a GPU; one is enough. Runs the stages named, and by default `tests`, the quick tests.
+#   scripts/test_gpu.sh [tests] [matrix] [sanitize] [soak] [demo] [bench]
+# Options for pytest go in PYTEST_ADDOPTS.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -11,7 +12,12 @@ on_ranks() {
 }
 
 tests() {
-  scripts/test.sh -m gpu --require-gpu
+  # These leave out the layouts that need the most memory.
+  JOB_MIB=15000 PARTS="gpu alone" scripts/test.sh -m "gpu and not slow" --require-gpu --maxfail=20
+}
+
+matrix() {
+  PARTS="gpu alone" scripts/test.sh -m gpu --require-gpu
 }
 
 sanitize() {
@@ -39,10 +45,10 @@ bench() {
   on_ranks 8 -m hybrid_ep bench --suspend
 }
 
-(($#)) || set -- tests sanitize soak demo bench
+(($#)) || set -- tests
 for stage; do
   case $stage in
-    tests | sanitize | soak | demo | bench) echo "== $stage" && "$stage" ;;
+    tests | matrix | sanitize | soak | demo | bench) echo "== $stage" && "$stage" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
   esac
 done

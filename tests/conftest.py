@@ -4,33 +4,58 @@
     def test_something(me): ...
 
 A number is one node of so many ranks, and "3x2" is three nodes of two. `NODES` are the groups of
-several nodes that every test of results runs on. `backends=` on the marker narrows the back ends,
-and `slow=` names the groups that CI leaves out: by default, those of `NODES` with eight ranks.
+several nodes that every test of results runs on. `backends=` on the marker narrows the back ends.
+`is_slow` has the rule for which cases are left to `make test-all`.
 """
 
 import contextlib
 import importlib.util
 import inspect
 import os
+import time
 
 import pytest
 import torch
 
+from . import programs
+from .harness import ranks
 from .harness.nursery import Nursery
-from .harness.ranks import Ranks
 
 BACKENDS = ("cpu", "cuda-tma", "cuda-vectorized")
 WORLD_SIZE = 8
 NODES = ("2x2", "2x4", "4x2", "3x2", "4x1")
+QUICK_GPU_SECONDS = 120  # after which a GPU test that is not slow is taken to hang
 
 # Makes `is_available` ask NVML, which leaves this process free to fork CUDA workers.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 torch.set_num_threads(1)
 
 
+def is_slow(backend, group, groups, quick=(), slow=()):
+    """The quick tiers take 8 ranks, and the first that a test lists of each kind of group: a lone
+    rank, one node, and several nodes. Between nodes they leave out the vectorised movers.
+
+    On the marker, `quick=` names more groups for them, on every back end, and `slow=` names groups,
+    back ends, or pairs such as "cuda-tma-2x2", that they leave out.
+    """
+
+    def kind(group):
+        return "several nodes" if isinstance(group, str) else "lone" if group == 1 else "one node"
+
+    if {backend, group, f"{backend}-{group}"} & set(slow):
+        return True
+    if group in (None, 8, *quick):
+        return False
+    if kind(group) == "several nodes" and backend == "cuda-vectorized":
+        return True
+    return group != next(other for other in groups if kind(other) == kind(group))
+
+
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--no-mps", action="store_true", help="let ranks take turns on a shared GPU")
     parser.addoption("--part", choices=("cpu", "gpu", "alone"), help="see scripts/test.sh")
+    parser.addoption("--until", type=float, help="skip what has not begun by this Unix time")
 
 
 def pytest_configure(config):
@@ -39,14 +64,15 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    marker = metafunc.definition.get_closest_marker("ranks")
-    names = marker.kwargs.get("backends", BACKENDS) if marker else BACKENDS
-
-    on_all_nodes = marker and set(NODES) <= set(marker.args)
-    slow = marker.kwargs.get("slow", ("2x4", "4x2") if on_all_nodes else ()) if marker else ()
+    marker = metafunc.definition.get_closest_marker("ranks") or pytest.mark.ranks.mark
+    tiers = dict(marker.kwargs)
+    names = tiers.pop("backends", BACKENDS)
+    if unknown := set(names) - set(BACKENDS):
+        raise ValueError(f"{metafunc.definition.nodeid}: {unknown} is not among {BACKENDS}")
 
     def case(value, name, label, shape=None):
-        marks = [pytest.mark.gpu] * (name != "cpu") + [pytest.mark.slow] * (shape in slow)
+        marks = [pytest.mark.gpu] * (name != "cpu")
+        marks += [pytest.mark.slow] * is_slow(name, shape, marker.args, **tiers)
         return pytest.param(value, id=label, marks=marks)
 
     if "me" in metafunc.fixturenames:
@@ -56,22 +82,45 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", [case(name, name, name) for name in names])
 
 
-def pytest_collection_modifyitems(config, items):
-    if part := config.getoption("--part"):  # apart from `-m`, which stays the caller's
-        items[:] = [item for item in items if part_of(item) == part]
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session):
+    """After `--lf` has chosen, or it would run the whole of a part that had no failure."""
+    if part := session.config.getoption("--part"):  # apart from `-m`, which stays the caller's
+        session.items[:] = [item for item in session.items if part_of(item) == part]
+
+
+def pytest_collection_modifyitems(items):
     items.sort(key=turn)
 
 
 def part_of(item):
-    return next(filter(item.get_closest_marker, ("alone", "gpu")), "cpu")
+    if not item.get_closest_marker("gpu"):
+        return "cpu"
+    return "alone" if item.get_closest_marker("alone") else "gpu"
 
 
 def turn(item):
-    """Megatron's long training runs go first, so that no job is left with one at the end. Tests on
-    its workers go last, since on the GPU those take the place of the others."""
-    if not item.get_closest_marker("megatron"):
-        return 1
-    return 2 if {"me", "run"} & set(item.fixturenames) else 0
+    """Whole programs go first, so that no job is left with a long one at the end. Tests on other
+    workers than the usual go last, since on the GPU those take the place of the usual ones."""
+    if not {"me", "run"} & set(item.fixturenames):
+        return 0
+    return 3 if part_of(item) == "alone" else 2 if item.get_closest_marker("megatron") else 1
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadScopeScheduling
+
+    class ByWorkers(LoadScopeScheduling):
+        """Tests that share Megatron's workers go to one job, so that those start only once."""
+
+        def _split_scope(self, nodeid):
+            path = nodeid.partition("::")[0]
+            if path.startswith("tests/megatron/") and not path.endswith("test_training.py"):
+                return "tests/megatron"
+            return path if path == "tests/compat/test_megatron.py" else nodeid
+
+    return ByWorkers(config, log)
 
 
 def pytest_runtest_setup(item):
@@ -79,6 +128,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("megatron") and not importlib.util.find_spec("megatron"):
         pytest.skip("needs megatron-core")
+    if (until := item.config.getoption("--until")) and time.time() > until:
+        pytest.skip("out of time")
+
+
+def pytest_runtest_logreport(report):
+    """Says why at once, in case the run does not live to print its summary."""
+    if report.failed:
+        print(f"\n{report.nodeid} failed:", *report.longreprtext.splitlines()[-12:], sep="\n")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -92,6 +149,18 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+@pytest.fixture(autouse=True)
+def follow_the_markers(request):
+    marked = request.node.get_closest_marker
+    with pytest.MonkeyPatch.context() as patch:
+        if marked("gpu") and not marked("slow"):
+            patch.setattr(ranks, "CASE_SECONDS", QUICK_GPU_SECONDS)
+            patch.setattr(programs, "SECONDS", QUICK_GPU_SECONDS)
+        if marked("alone") or request.config.getoption("--no-mps"):
+            patch.setattr(ranks, "USE_MPS", False)
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def nursery():
     with contextlib.closing(Nursery()) as started:
@@ -100,7 +169,7 @@ def nursery():
 
 def runner(nursery, size, prepare=None, nccl=False):
     """For a `run` fixture: workers for each kind of device, started when first needed."""
-    pools = {kind: Ranks(nursery, size, kind, prepare, nccl) for kind in ("cpu", "cuda")}
+    pools = {kind: ranks.Ranks(nursery, size, kind, prepare, nccl) for kind in ("cpu", "cuda")}
 
     def run(shape, backend, body, **arguments):
         return pools[backend.split("-")[0]].run(shape, backend, body, **arguments)

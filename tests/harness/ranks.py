@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import gc
 import importlib
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -22,6 +23,7 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep._core import layout
 from hybrid_ep._core.layout import count_rounds
+from hybrid_ep._tools import mps
 from hybrid_ep._transport import rail
 from hybrid_ep._transport.connect import connect
 
@@ -29,6 +31,7 @@ from .hangs import end_with_stacks
 
 CASE_SECONDS = 540
 GRACE_SECONDS = 5  # for the other ranks, once one has failed
+USE_MPS = True
 
 
 @dataclass
@@ -42,14 +45,23 @@ class Rank:
     device: torch.device
     cleanup: contextlib.ExitStack
     nodes: int = 1
+    under_mps: bool = False
 
     def buffer(self, *, alone=False, **settings):
         """A buffer on this rank's back end, closed after the test."""
         defaults = {"hidden_size": 64, "num_experts": 2 * self.size, "top_k": 2, "max_tokens": 32}
         defaults |= self.settings()
+        if self.under_mps and self.size > 1 and not alone and settings.get("num_sms") is None:
+            settings["num_sms"] = self.share_of_sms()
         buffer = hybrid_ep.Buffer(None if alone else self.group, **defaults | settings)
         self.choose_mover(buffer._exchange.backend)
         return self.cleanup.enter_context(buffer)
+
+    def share_of_sms(self):
+        """So that the ranks on one GPU can all run at once, and between nodes NCCL beside them."""
+        sms = torch.cuda.get_device_properties(self.device).multi_processor_count
+        sharers = math.ceil(self.size / torch.cuda.device_count()) * (2 if self.nodes > 1 else 1)
+        return max(1, sms // sharers)
 
     def impatient_buffer(self, timeout):
         """One that still takes its time to connect, which NCCL needs on a busy machine."""
@@ -107,19 +119,24 @@ class Rank:
 
 
 class Ranks:
+    """Workers that share a GPU have an MPS daemon of their own, which ends with them. Killing a
+    client in mid-kernel can break its daemon's other clients, and these are all killed anyway."""
+
     _on_the_gpu = None  # one set at a time, as each worker's context takes most of a gigabyte
 
     def __init__(self, nursery, size, device_type, prepare, nccl):
         """`prepare(device)` runs once in each worker. Groups are gloo's, or with `nccl` NCCL's."""
         self._nursery = nursery
+        self._size, self._device_type = size, device_type
         self._arguments = (size, device_type, prepare, nccl)
         self._workers = []
+        self._daemon, self._wanted_mps = contextlib.ExitStack(), False
 
     def run(self, shape, backend, body, **arguments):
         """Runs `body(me, **arguments)` on the first ranks, and returns their results."""
         nodes, node_size = map(int, shape.split("x")) if isinstance(shape, str) else (1, shape)
         size = nodes * node_size
-        if not self._workers:
+        if not self._workers or self._wanted_mps != self._wants_mps():
             self._start()
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self._workers[:size])}
         for pipe in pending:
@@ -151,6 +168,7 @@ class Ranks:
             self._nursery.kill(pid)
             pipe.close()
         self._workers = []
+        self._daemon.close()
 
     @staticmethod
     def leave_the_gpu():
@@ -162,14 +180,19 @@ class Ranks:
         path = Path(self._folder.name, f"stacks {rank}")
         return path.read_text() if path.exists() else ""
 
+    def _wants_mps(self):
+        return USE_MPS and self._device_type == "cuda" and torch.cuda.device_count() < self._size
+
     def _start(self):
-        if self._arguments[1] == "cuda":
+        if self._device_type == "cuda":
             Ranks.leave_the_gpu()
             Ranks._on_the_gpu = self
+        self._wanted_mps = self._wants_mps()
+        client = self._daemon.enter_context(mps.daemon()) if self._wanted_mps else None
         self._folder = tempfile.TemporaryDirectory()
         self._workers = [
-            self._nursery.start(_serve, rank, self._folder.name, *self._arguments)
-            for rank in range(self._arguments[0])
+            self._nursery.start(_serve, rank, self._folder.name, client, *self._arguments)
+            for rank in range(self._size)
         ]
 
 
@@ -180,18 +203,28 @@ def _keep_freed_memory():
     ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _serve(pipe, rank, folder, world_size, device_type, prepare, nccl):
+def _become_mps_client(variables):
+    # The daemon numbers the visible GPUs from 0.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(torch.cuda.device_count())))
+    # As many as without MPS. With fewer, a waiting kernel holds up other streams' kernels.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+    os.environ |= variables
+
+
+def _serve(pipe, rank, folder, mps_client, world_size, device_type, prepare, nccl):
     faulthandler.enable(Path(folder, f"stacks {rank}").open("w"))  # noqa: SIM115
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
     _keep_freed_memory()
+    if mps_client:
+        _become_mps_client(mps_client)
     device = torch.device("cpu")
     if device_type == "cuda":
         if torch.cuda.device_count() < world_size:
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # lets NCCL ranks share a card
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    # Fills `torch.empty` with NaN, which shows up any row that is never written.
+    # Fills new tensors with NaN, which shows up any row that is never written.
     torch.set_deterministic_debug_mode("warn")
     timeout = timedelta(seconds=CASE_SECONDS)
     store = dist.FileStore(f"{folder}/store", world_size)
@@ -205,7 +238,9 @@ def _serve(pipe, rank, folder, world_size, device_type, prepare, nccl):
         size, nodes, backend, module, name, arguments = pipe.recv()
         try:
             with contextlib.ExitStack() as cleanup:
-                me = Rank(rank, size, groups[size], backend, device, cleanup, nodes)
+                me = Rank(
+                    rank, size, groups[size], backend, device, cleanup, nodes, bool(mps_client)
+                )
                 me.use_rounds(3)  # so that a bank is used again
                 try:
                     result = getattr(importlib.import_module(module), name)(me, **arguments)

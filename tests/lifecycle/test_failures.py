@@ -100,7 +100,7 @@ def impatient_buffer(me):
     return me.impatient_buffer(2 if me.rank == 0 else 120)
 
 
-@pytest.mark.ranks(3, "2x2", "3x1", "3x2", backends=ONE_MOVER, slow=["3x1"])
+@pytest.mark.ranks(3, "2x2", "3x1", "3x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("operation", ["plan", "dispatch", "combine"])
 def test_a_late_rank_is_a_timeout_everywhere_and_never_a_result(me, operation):
     group = Group(Case(), me.size, me.nodes)

@@ -20,7 +20,7 @@ from ..programs import run_python, run_ranks
 ONE_MOVER = ["cpu", "cuda-tma"]
 
 
-@pytest.mark.ranks(backends=ONE_MOVER)
+@pytest.mark.ranks(backends=ONE_MOVER, slow=["cuda-tma"])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_every_survivor_names_a_lost_rank(backend, nodes):
     device = backend.split("-")[0]
@@ -31,13 +31,13 @@ def test_every_survivor_names_a_lost_rank(backend, nodes):
 
 
 @pytest.mark.ranks(backends=ONE_MOVER)
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_ctrl_c_ends_a_wait(backend, nodes):
     output = run_ranks(2, "tests/programs/interrupt.py", backend.split("-")[0], nodes).stdout
     assert output.count("ended in") == 4
 
 
-@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER, slow=["cuda-tma-2x2"])
 def test_a_slow_but_healthy_rank_is_waited_for(me):
     """Longer than a roll call, and than any wait of ours but the default timeout."""
     sizes = {"hidden_size": 64, "num_experts": 2 * me.size, "top_k": 2, "max_tokens": 24}

@@ -48,7 +48,7 @@ def test_closing_harms_no_peer_that_is_still_reading(me):
     group.assert_dispatched(me.rank, rows, group.xs)
 
 
-@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
+@pytest.mark.ranks(2, "2x2", backends=ONE_MOVER, slow=["cuda-tma-2x2"])
 @pytest.mark.alone
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_nothing_leaks(me, ending):
@@ -179,7 +179,7 @@ def test_exit_is_not_held_up_by_a_release_that_waits_for_the_device(me):
 
 
 @pytest.mark.ranks(backends=ONE_MOVER)
-@pytest.mark.parametrize("buffer_is", ["kept", "dropped"])
+@pytest.mark.parametrize("buffer_is", [pytest.param("kept", marks=pytest.mark.slow), "dropped"])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_exit_without_close_waits_for_no_peer(backend, buffer_is, nodes):
     result = run_ranks(2, "tests/programs/leave_early.py", backend.split("-")[0], buffer_is, nodes)
@@ -187,7 +187,14 @@ def test_exit_without_close_waits_for_no_peer(backend, buffer_is, nodes):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("thread", ["release", "watchdog", "watchdog interrupted"])
+@pytest.mark.parametrize(
+    "thread",
+    [
+        "release",
+        pytest.param("watchdog", marks=pytest.mark.slow),
+        pytest.param("watchdog interrupted", marks=pytest.mark.slow),
+    ],
+)
 def test_exit_waits_for_a_thread_of_ours_that_is_inside_torch(thread):
     result = run_ranks(2, "tests/programs/exit_beside_a_thread.py", *thread.split())
     assert result.stdout.count("the thread has finished") == 2

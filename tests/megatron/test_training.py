@@ -50,6 +50,7 @@ def pretrain(backend, dispatcher, *more):
 
 
 @pytest.mark.ranks(backends=ONE_MOVER)
+@pytest.mark.slow
 def test_pretrain_follows_alltoall(backend):
     if not importlib.util.find_spec("megatron.training"):
         pytest.skip("this megatron-core has no megatron.training")

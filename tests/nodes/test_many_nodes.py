@@ -73,7 +73,9 @@ def links(players, number, pitch):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize(("nodes", "node_size"), [(32, 8), (3, 36), (128, 1)])
+@pytest.mark.parametrize(
+    ("nodes", "node_size"), [(32, 8), (3, 36), pytest.param(128, 1, marks=pytest.mark.slow)]
+)
 def test_groups_up_to_the_limits(me, nodes, node_size):
     me.use_rounds(2)
     case = Case((5, 0, 2), 24, 2, (8, 40), (4,), (torch.int64, torch.bool), "holes")

@@ -14,6 +14,7 @@ SLOW_LINK = "scripts/slow_link.py"
 
 
 @pytest.mark.megatron
+@pytest.mark.slow
 def test_megatron_trains_across_namespaces():
     output = run_on_two_hosts(
         (2, 2),
@@ -40,21 +41,13 @@ def test_a_token_crosses_the_link_once():
     assert "RuntimeWarning" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "numbers", "shared", "nodes"),
     [
         pytest.param((2, 2), "0213", "ranks 0, 2; among ranks 1, 3.", "4 nodes of 1", id="in turn"),
-        pytest.param(
-            (3, 1), "", "ranks 0, 1, 2.", "4 nodes of 1", id="3+1", marks=pytest.mark.slow
-        ),
-        pytest.param(
-            (4, 2),
-            "",
-            "ranks 0, 1, 2, 3; among ranks 4, 5.",
-            "3 nodes of 2",
-            id="4+2",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param((3, 1), "", "ranks 0, 1, 2.", "4 nodes of 1", id="3+1"),
+        pytest.param((4, 2), "", "ranks 0, 1, 2, 3; among ranks 4, 5.", "3 nodes of 2", id="4+2"),
     ],
 )
 def test_odd_nodes_work_and_warn_once(ranks, numbers, shared, nodes):
@@ -80,6 +73,7 @@ def slow_links():
             pytest.skip("this kernel has no tbf")
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_over_a_slow_link(slow_links):
     result = run_python(SLOW_LINK, "--tokens=32", "--hidden=256", "--repeats=1", "--json")
     report = json.loads(result.stdout)

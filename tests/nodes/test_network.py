@@ -22,7 +22,7 @@ from ..programs import run_ranks
 ONE_MOVER = ["cpu", "cuda-tma"]
 
 
-@pytest.mark.ranks("2x2", "3x2")
+@pytest.mark.ranks("2x2", "3x2", quick=["3x2"])
 @pytest.mark.parametrize("rounds", [1, 2, 4, 7])
 def test_any_number_of_rounds(me, rounds):
     me.use_rounds(rounds)
@@ -60,7 +60,7 @@ def test_65536_tokens_a_rank(me):
 
 
 @pytest.mark.parametrize("node_size", [1, 2])
-@pytest.mark.ranks(backends=ONE_MOVER)
+@pytest.mark.ranks(backends=ONE_MOVER, slow=["cuda-tma"])
 def test_memory_does_not_grow_with_the_nodes(run, backend, node_size):
     found = [run(f"{nodes}x{node_size}", backend, deepseek_v3_bytes) for nodes in (2, 3, 4)]
     (nbytes,) = {nbytes for group in found for nbytes in group}
@@ -153,6 +153,7 @@ def test_what_a_failed_rank_goes_on_sending_is_never_a_result(me, operation):
 
 
 @pytest.mark.ranks("2x2", "3x1", backends=ONE_MOVER)
+@pytest.mark.alone
 def test_a_stopped_rank_is_named_by_all(me):
     group = Group(Case(), me.size, me.nodes)
     pids = [None] * me.size

@@ -53,7 +53,7 @@ def test_against_finite_differences(me):
     assert torch.autograd.gradcheck(both, inputs)
 
 
-@pytest.mark.ranks(2, *NODES, slow=NODES[1:])
+@pytest.mark.ranks(2, *NODES)
 @pytest.mark.parametrize(
     "needs", [(True, False, False), (False, True, False), (False, False, True)]
 )
@@ -102,7 +102,7 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.ranks(1, 4, *NODES, backends=ONE_MOVER, slow=NODES[1:])
+@pytest.mark.ranks(1, 4, *NODES, backends=ONE_MOVER, slow=["cuda-tma-2x2"])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("routing", ["uniform", "expert 0"])
 def test_checkpointing(me, kind, routing):

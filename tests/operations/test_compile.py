@@ -76,7 +76,7 @@ def test_static_plans_make_one_graph_for_any_number_of_tokens(me):
     buffer.check()
 
 
-@pytest.mark.ranks(1, 2, backends=ONE_MOVER, slow=[2])
+@pytest.mark.ranks(1, 2, backends=ONE_MOVER, slow=[2, "cuda-tma"])
 @pytest.mark.parametrize("options", [STATIC, {}], ids=["static", "exact"])
 def test_inductor(me, options):
     layer = make_layer(prepare(me), **options)

@@ -33,7 +33,7 @@ def test_python_mirrors_the_extension():
     assert extension.NEWS_WORDS == _NEWS_WORDS
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=BOTH)
+@pytest.mark.ranks(1, 2, "2x1", backends=BOTH, slow=["2x1"])
 @pytest.mark.alone
 def test_offsets_past_32_bits(me):
     tokens, hidden = 37_500, 7168
@@ -155,6 +155,7 @@ def test_nccl_on_a_side_stream_in_either_order(me):
 
 
 @pytest.mark.ranks("2x2", backends=TMA)
+@pytest.mark.alone
 def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
     me.use_rounds(1)
     buffer = me.buffer(hidden_size=7168, num_experts=32, top_k=8, max_tokens=4096)
@@ -181,7 +182,7 @@ def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
         print("microseconds of each pull and the next transfer:", pairs)
 
 
-@pytest.mark.ranks(2, "2x2", backends=BOTH)
+@pytest.mark.ranks(2, "2x2", backends=BOTH, quick=["2x2"])
 def test_only_our_kernels_run_and_within_num_sms(me):
     buffer = me.buffer(num_sms=3, max_tokens=4000)
     ids = torch.randint(2 * me.size, (4000, 2), device=me.device)
@@ -216,6 +217,7 @@ def test_wide_tokens_are_quantised_by_the_chosen_mover(me):
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=TMA)
+@pytest.mark.alone
 def test_many_wide_tokens_are_quantised_on_every_sm(me):
     """Only then do scales travel by bulk copies too."""
     group = Group(Case((1200,), hidden=5120, pad_multiple=(4,)), me.size, me.nodes)

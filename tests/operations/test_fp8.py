@@ -47,7 +47,7 @@ def check_quantised(me, group, plan):
     group.assert_combined(rank, x.grad, gradients)
 
 
-@pytest.mark.ranks(1, 2, 8, "2x2", "4x2", backends=["cpu", "cuda-tma"], slow=[8, "4x2"])
+@pytest.mark.ranks(1, 2, 8, "2x2", "4x2", backends=["cpu", "cuda-tma"], slow=[8])
 @pytest.mark.parametrize("case", CORNERS, ids=lambda case: f"hidden {case.hidden}")
 def test_quantising(me, case):
     group = Group(case, me.size, me.nodes)
@@ -115,7 +115,7 @@ def check_given_scales(me, group, plan, dtype, width, scales_dtype, scales_width
     assert_same(row_probs, group.reference.dispatch_probs(me.rank, group.probs), probs.dtype)
 
 
-@pytest.mark.ranks(1, 2, 4, *NODES[:2], slow=NODES[1:])
+@pytest.mark.ranks(1, 2, 4, *NODES[:2])
 def test_given_scales_move_untouched(me):
     buffer = me.buffer()
     for static in (({},), MIXED):

@@ -82,11 +82,12 @@ def replay_at_random(me, replays):
 
 
 @pytest.mark.ranks(4, backends=TMA)
+@pytest.mark.slow
 def test_a_thousand_replays(me):
     replay_at_random(me, 1000)
 
 
-@pytest.mark.ranks(1, "2x2", backends=TMA)
+@pytest.mark.ranks(1, 8, "2x2", backends=TMA)
 def test_graphs_share_a_buffer(me):
     replay_at_random(me, 30)
 

@@ -43,7 +43,7 @@ CORNERS = {
 }
 
 
-@pytest.mark.ranks(1, 2, 4, 8, *NODES, slow=["4x2"])
+@pytest.mark.ranks(1, 2, 4, 8, *NODES)
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corner(me, corner):
     case = CORNERS[corner]
@@ -72,7 +72,7 @@ def check_any_case(me, case, num_sms, grows):
 
 @pytest.mark.parametrize(
     ("shape", "examples"),
-    [(1, 60), (2, 30), (4, 15), (8, 12), ("2x2", 12)]
+    [(1, 60), (2, 30), pytest.param(4, 15, marks=pytest.mark.slow), (8, 12), ("2x2", 12)]
     + [pytest.param(shape, 12, marks=pytest.mark.slow) for shape in NODES[1:]],
 )
 def test_random_cases(run, backend, shape, examples):
@@ -121,7 +121,7 @@ STRIDES = {
 }
 
 
-@pytest.mark.ranks(1, 2, *NODES, slow=NODES[1:])
+@pytest.mark.ranks(1, 2, *NODES)
 @pytest.mark.parametrize("strides", STRIDES)
 def test_any_strides(me, strides):
     def strided(tensor):

@@ -35,7 +35,7 @@ CORNERS = {
 }
 
 
-@pytest.mark.ranks(1, 2, 4, 8, *NODES, slow=NODES[1:])
+@pytest.mark.ranks(1, 2, 4, 8, *NODES)
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corner(me, corner):
     case = CORNERS[corner]

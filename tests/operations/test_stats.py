@@ -42,7 +42,7 @@ def test_network_bytes_are_what_was_sent(me):
     assert buffer.stats().network_bytes == sum(sent) > 0
 
 
-@pytest.mark.ranks(4, "2x2", "3x2", backends=ONE_MOVER, slow=["3x2"])
+@pytest.mark.ranks(4, "2x2", "3x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("cause", ["routing", "machine"])
 def test_the_report_names_a_rank_with_slow_experts(me, cause):
     slow, delay, steps = me.size - 1, 0.5, 3

@@ -1,6 +1,7 @@
 """The package installs in every usual way, and runs outside the checkout."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -51,6 +52,14 @@ def install_and_run(what, tmp_path, **environment):
     return result.stdout + result.stderr, list(site.glob("hybrid_ep/_C*.so"))
 
 
+def broken_nvcc(tmp_path):
+    nvcc = tmp_path / "cuda" / "bin" / "nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(f"#!{sys.executable}\nraise SystemExit('no such luck')\n")
+    nvcc.chmod(0o755)
+    return {"CUDA_HOME": str(nvcc.parents[1]), "HYBRID_EP_CUDA_ARCHS": "90"}
+
+
 def test_from_a_git_url_without_nvcc(source, tmp_path):
     if not shutil.which("git"):
         pytest.skip("needs git")
@@ -62,6 +71,7 @@ def test_from_a_git_url_without_nvcc(source, tmp_path):
     assert not extension
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_has_the_extension(source, tmp_path):
     if not shutil.which("nvcc") or os.environ.get("CUDA_HOME") == NO_NVCC["CUDA_HOME"]:
         pytest.skip("needs nvcc")
@@ -77,12 +87,35 @@ def test_a_wheel_built_from_the_sdist_has_the_extension(source, tmp_path):
     assert "libc.so" in libraries and "libcuda" not in libraries and "libtorch" not in libraries
 
 
+def test_cpu_only_never_runs_nvcc(source, tmp_path):
+    switch = {"HYBRID_EP_CPU_ONLY": "1", **broken_nvcc(tmp_path)}
+    output, extension = install_and_run(source, tmp_path, **switch)
+    assert not extension and "there is no nvcc" not in output
+
+
+def test_a_build_repeats_only_what_changed(source):
+    if not shutil.which("nvcc") or os.environ.get("CUDA_HOME") == NO_NVCC["CUDA_HOME"]:
+        pytest.skip("needs nvcc")
+    shutil.rmtree(source / "csrc")
+    (source / "csrc").mkdir()
+    files = {"inner.h": "", "outer.h": '#include "inner.h"', "a.cpp": '#include "outer.h"'}
+    for name, text in (files | {"b.cpp": ""}).items():
+        (source / "csrc" / name).write_text(f"{text}\n")
+
+    def compiled(flags=""):
+        options = {"cwd": source, "HYBRID_EP_CUDA_ARCHS": "80", "NVCC_APPEND_FLAGS": flags}
+        output = run_python("setup.py", "build_ext", "--inplace", **options).stdout
+        return sorted(re.findall(r"nvcc csrc/(\S+)", output))
+
+    assert compiled() == ["a.cpp", "b.cpp"]
+    assert compiled() == []
+    (source / "csrc/inner.h").write_text("int changed();\n")
+    assert compiled() == ["a.cpp"]
+    assert compiled("-DOTHER") == ["a.cpp", "b.cpp"]
+
+
 def test_a_failed_cuda_build_fails_the_install(source, tmp_path):
-    nvcc = tmp_path / "cuda" / "bin" / "nvcc"
-    nvcc.parent.mkdir(parents=True)
-    nvcc.write_text(f"#!{sys.executable}\nraise SystemExit('no such luck')\n")
-    nvcc.chmod(0o755)
-    broken = {"CUDA_HOME": str(nvcc.parents[1]), "HYBRID_EP_CUDA_ARCHS": "90"}
+    broken = broken_nvcc(tmp_path)
     result = pip("install", source, "--target", tmp_path / "site", check=False, **broken)
     assert result.returncode and "the CUDA build failed" in result.stdout + result.stderr
     assert not (tmp_path / "site").exists()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.cases import Case, check_case
-from tests.ranks import Rank
+from tests.harness.ranks import Rank
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 if numbers := sys.argv[1:]:
