@@ -65,6 +65,7 @@ def test_every_wait_has_a_name_of_its_own():
 
 
 @pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.slow
 def test_every_wait_is_needed(tmp_path, wait):
     report = search(tmp_path, "REDUCED", "MAX_ROUNDS=3", f"WITHOUT={wait}")
     print(report)

@@ -102,7 +102,7 @@ CHECKPOINTS = {
 }
 
 
-@pytest.mark.ranks(1, 4, *NODES, backends=ONE_MOVER, slow=["cuda-tma-2x2"])
+@pytest.mark.ranks(1, 4, *NODES, backends=ONE_MOVER, slow=["2x2"])
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("routing", ["uniform", "expert 0"])
 def test_checkpointing(me, kind, routing):

@@ -43,7 +43,7 @@ CORNERS = {
 }
 
 
-@pytest.mark.ranks(1, 2, 4, 8, *NODES)
+@pytest.mark.ranks(1, 2, 4, 8, *NODES, slow=["cpu-8"])
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corner(me, corner):
     case = CORNERS[corner]
@@ -72,7 +72,7 @@ def check_any_case(me, case, num_sms, grows):
 
 @pytest.mark.parametrize(
     ("shape", "examples"),
-    [(1, 60), (2, 30), pytest.param(4, 15, marks=pytest.mark.slow), (8, 12), ("2x2", 12)]
+    [(1, 60), (2, 30), (8, 12), ("2x2", 12), pytest.param(4, 15, marks=pytest.mark.slow)]
     + [pytest.param(shape, 12, marks=pytest.mark.slow) for shape in NODES[1:]],
 )
 def test_random_cases(run, backend, shape, examples):
@@ -84,7 +84,7 @@ def test_random_cases(run, backend, shape, examples):
     check()
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(1, slow=["cpu"])
 @pytest.mark.parametrize(("ranks", "local_experts"), [(33, 3), (72, 4), (128, 64)])
 def test_groups_up_to_the_limits(me, ranks, local_experts):
     case = Case((5, 0, 9), 24, local_experts, (8, 40), (4,), FORMS, "holes")

@@ -48,6 +48,7 @@ def test_the_layer_equals_a_dense_one(me, capacity):
 
 
 @pytest.mark.parametrize("on", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_the_program_learns(on, monkeypatch):
     if on == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -60,6 +60,7 @@ def broken_nvcc(tmp_path):
     return {"CUDA_HOME": str(nvcc.parents[1]), "HYBRID_EP_CUDA_ARCHS": "90"}
 
 
+@pytest.mark.slow
 def test_from_a_git_url_without_nvcc(source, tmp_path):
     if not shutil.which("git"):
         pytest.skip("needs git")
