@@ -63,7 +63,7 @@ def test_every_table_on_a_gpu(backend, tmp_path):
     process, results, tables = run_tables(tmp_path, "--ranks=2", "--tables=peers,fixed,link,gemms")
     assert results["ranks_share_a_card"] == (torch.cuda.device_count() < 2)
     assert ("under MPS" in process.stdout) == results["mps"]
-    assert "static, in one graph" in results["workloads"][1]["microseconds"]["hybrid-ep"]
+    assert "static, in a graph" in results["workloads"][1]["microseconds"]["hybrid-ep"]
     launches = {name: row["launches"] for name, row in tables["fixed"]["figures"].items()}
     assert 0 < launches["alone"] < launches["EP2"]
     assert "EP2, 2 nodes, 8 rounds" in tables["fixed"]["microseconds"]

@@ -137,17 +137,21 @@ class Cluster:
         target = torch.empty_like(source)
         return self.time(lambda: target.copy_(source))
 
-    def time_host(self, call: Callable[[], object]) -> float:
-        """Collective: the host's microseconds in a call that does not wait for the device.
+    def time_host(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+        """Collective: the host's microseconds in calls that do not wait for the device.
 
         Each short burst starts with an empty queue, so no launch blocks, however late a peer is.
+        The calls take turns, because the host's speed drifts.
         """
-        times = []
-        for _ in range(1 + math.ceil(self._repeats / _BURST)):
-            self.synchronize()
-            times += _on_host(call, _BURST)
+        if self.device.type == "cpu":
+            return {name: self.time(call) for name, call in calls.items()}
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        for _ in range(1 + self._repeats):
+            for name, call in calls.items():
+                self.synchronize()
+                times[name] += _on_host(call, _BURST)
         self.synchronize()
-        return self.largest(statistics.median(times[_BURST:]))
+        return {name: self.largest(statistics.median(times[name][_BURST:])) for name in calls}
 
     @functools.cached_property
     def _rendezvous(self) -> Rendezvous:
@@ -170,7 +174,7 @@ class Cluster:
 
     def _back_to_back(self, call: Callable[[], object]) -> list[float]:
         """With peers, the time that one rank took to clear its cache would be another's wait."""
-        events = timing_events(1 + math.ceil(self._repeats / _BURST))
+        events = timing_events(1 + self._repeats)
         events[0].record()
         for event in events[1:]:
             for _ in range(_BURST):

@@ -106,7 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=_TYPES, default="bf16")
     parser.add_argument("--pad-multiple", type=_positive, default=32)
-    parser.add_argument("--repeats", type=_positive, default=50, help="timed calls a figure (50)")
+    parser.add_argument("--repeats", type=_positive, default=50, help="samples for a figure (50)")
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: CUDA if there is one")
     parser.add_argument(
         "--json",
@@ -144,7 +144,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _launch(jobs: list[Job], ranks: int, device: str, repeats: int) -> Results:
     """Each table gets new processes, so that one that fails does not lose the others."""
     parts, failed = [], {}
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for table in dict.fromkeys(job.table for job in jobs):
             work = partial(_measure, [job for job in jobs if job.table == table])
@@ -153,6 +153,9 @@ def _launch(jobs: list[Job], ranks: int, device: str, repeats: int) -> Results:
                 parts.append(launch(work, size, device, repeats))
             except HybridEPError as error:
                 failed[table or "workload"] = str(error)
+            except KeyboardInterrupt:
+                failed[table or "workload"] = "the run was interrupted there"
+                break
     finally:
         signal.signal(signal.SIGTERM, handler)
     if not parts:

@@ -14,7 +14,8 @@ from .report import Section
 from .workload import Expected, Inputs, Workload
 
 PEERS: tuple[type[Contender], ...] = (TransformerEngine, AllToAll, DeepEP)
-GRAPH = "static, in one graph"
+GRAPH = "static, in a graph"
+_LAYERS = 10  # in a graph, whose own launch would otherwise be much of a small layer's time
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**24}
 
 
@@ -75,18 +76,20 @@ def compare(
 def time_graph(
     contender: Contender, inputs: Inputs, expected: Expected, cluster: Cluster
 ) -> tuple[float, int]:
-    """The time of a static plan, a dispatch and a combine in one graph, and its launches."""
+    """The time of a static plan, a dispatch and a combine inside a graph, and its launches."""
     assert isinstance(contender, Capturable)
     num_rows = len(contender.plan_and_dispatch(inputs)[0])
 
-    def layer() -> tuple[Tensor, Tensor | None, Tensor]:
-        rows, probs, plan = contender.static_dispatch(inputs, num_rows)
-        return rows, probs, contender.combine(rows, plan)
+    def run(layers: int) -> tuple[Tensor, Tensor | None, Tensor]:
+        for _ in range(layers):
+            rows, probs, plan = contender.static_dispatch(inputs, num_rows)
+            y = contender.combine(rows, plan)
+        return rows, probs, y
 
-    layer()  # Hybrid-EP compiles its kernels at their first call
-    graph, results, launches = capture(layer)
+    run(1)  # Hybrid-EP compiles its kernels at their first call
+    graph, results, launches = capture(lambda: run(_LAYERS))
     cluster.require(contender.name, expected.problem(*results))
-    return cluster.time(graph.replay), launches
+    return cluster.time(graph.replay) / _LAYERS, launches // _LAYERS
 
 
 def _check_and_time(

@@ -74,9 +74,14 @@ def _measure(
             times[GRAPH], launches = time_graph(ours, inputs, expected, cluster)
             section.figures[name] = {"launches": launches}
         x, probs, rows = (tensor.detach().requires_grad_() for tensor in (x, probs, rows))
-        times["host: plan"] = cluster.time_host(
-            lambda: buffer.plan(routing, pad_multiple=workload.pad_multiple, capacity=capacity)
+        multiple = workload.pad_multiple
+        times |= cluster.time_host(
+            {
+                "host: plan": lambda: buffer.plan(
+                    routing, pad_multiple=multiple, capacity=capacity
+                ),
+                "host: dispatch": lambda: dispatch(x, plan, probs),
+                "host: combine": lambda: combine(rows, plan),
+            }
         )
-        times["host: dispatch"] = cluster.time_host(lambda: dispatch(x, plan, probs))
-        times["host: combine"] = cluster.time_host(lambda: combine(rows, plan))
         buffer.check()

@@ -85,12 +85,12 @@ def _time_host(
     x: Tensor, probs: Tensor, rows: Tensor, plan: Plan, cluster: Cluster
 ) -> dict[str, float]:
     x, probs, rows = (tensor.detach().requires_grad_() for tensor in (x, probs, rows))
-    return {
-        "the host's time in a dispatch with autograd": cluster.time_host(
-            lambda: dispatch(x, plan, probs)
-        ),
-        "and in a combine": cluster.time_host(lambda: combine(rows, plan)),
-    }
+    return cluster.time_host(
+        {
+            "the host's time in a dispatch with autograd": lambda: dispatch(x, plan, probs),
+            "and in a combine": lambda: combine(rows, plan),
+        }
+    )
 
 
 def _near(found: Tensor, rows: Tensor) -> bool:
