@@ -74,11 +74,16 @@ def test_links(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
 
 
-def test_the_chart_is_drawn_from_the_stored_results(tmp_path):
+def test_the_chart_and_the_tables_come_from_the_stored_results(tmp_path):
     pytest.importorskip("matplotlib")
-    run_python("scripts/chart.py", "docs/h100.json", tmp_path / "chart.svg")
+    page, stored_page = tmp_path / "page.md", (ROOT / "docs/performance.md").read_text()
+    page.write_text(re.sub(r"(?s)(<!-- table: \w+ -->\n).*?(<!-- end)", r"\1\2", stored_page))
+    assert page.read_text() != stored_page
+    run_python("scripts/chart.py", "docs/h100.json", tmp_path / "chart.svg", "--page", page)
     new, stored = (
         re.findall(r">([^<]+)</text>", path.read_text())
         for path in (tmp_path / "chart.svg", ROOT / "docs/h100.svg")
     )
-    assert new == stored and "NVIDIA's Hybrid-EP (another run)" in new
+    assert new == stored and page.read_text() == stored_page
+    first_panel = new[: new.index("8 ranks on one GPU under MPS, so no NVLink")]
+    assert first_panel[:2] == ["hybrid-ep", "NVIDIA's Hybrid-EP"] and len(first_panel) == 4

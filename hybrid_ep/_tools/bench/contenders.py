@@ -17,6 +17,7 @@ from .cluster import Cluster
 from .workload import Inputs, Workload
 
 _MOST_SOCKET_BYTES = 2**20
+_TIMEOUT_SECONDS = 120
 
 
 class Unavailable(Exception):
@@ -56,6 +57,7 @@ class Ours:
             "dtype": workload.dtype,
             "device": cluster.device,
             "num_sms": workload.num_sms,
+            "timeout": _TIMEOUT_SECONDS,
         }
         self.buffer = Buffer(cluster.group, **options | overrides)
 
