@@ -42,6 +42,7 @@ demo() {
 
 bench() {
   "$python" -m hybrid_ep bench
+  "$python" -m hybrid_ep bench --ranks 8
   on_ranks 8 -m hybrid_ep bench --suspend
 }
 
