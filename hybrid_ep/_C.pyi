@@ -1,31 +1,27 @@
-"""The CUDA extension (csrc/bindings.cpp). Addresses are ints, and 0 is null.
+"""The CUDA extension: csrc/bindings/module.cpp. csrc/host/backend.h describes the back end."""
 
-A tuple holds the fields of the C++ struct of the same name, in order.
-"""
+from collections.abc import Callable
 
-from typing import TypeAlias
+from torch import Tensor
 
-MAX_NODE_SIZE: int
+from ._core.config import Config
+from ._core.layout import Round, WindowSizes
+from ._core.payload import Payload, Reduction
+from ._core.tables import Counts, Request, Tables
+from ._cuda.tables import TableSpace
+
+STATUS_OFFSET: int
+MISROUTING_OFFSET: int
+COUNTERS_OFFSET: int
+HANDSHAKES_OFFSET: int
+HANDSHAKE_BYTES: int
+MAX_LOCAL_RANKS: int
 MAX_NODES: int
-NOTE_BYTES: int
 WINDOW_STRIDE: int
-CONTROL_BYTES: int
-FAILED_OFFSET: int
-COUNTERS_BYTES: int
-FAILURE_BYTES: int
-NEWS_WORDS: int
+HEADER_BYTES: int
 BLOCK_VALUES: int
-
-_Table: TypeAlias = tuple[int, int, int, int, int]
-_Matrix: TypeAlias = tuple[int, int]
-_Weights: TypeAlias = tuple[int, int]
-_Padding: TypeAlias = tuple[int, int, int, int]
-_Guard: TypeAlias = tuple[int, ...]
-_Probs: TypeAlias = tuple[int, ...]  # empty for none
-_Routing: TypeAlias = tuple[int, ...]  # empty for none
-_Letters: TypeAlias = tuple[int, int]
-_Fields: TypeAlias = tuple[int, ...]  # the rest of a kernel's struct
-_BarrierSetup: TypeAlias = tuple[int, ...]  # BarrierParams less signature and plan
+COUNTERS_BYTES: int
+STATUS_BYTES: int
 
 class CudaError(OSError): ...
 
@@ -44,110 +40,103 @@ class Memory:
     def write(self, address: int, data: bytes, /) -> None: ...
     def read(self, address: int, nbytes: int, /) -> bytes: ...
 
-def count_interrupts(address: int, /) -> None: ...
-def planning_bytes(ranks: int, experts: int, routes: int, rounds: int, /) -> int: ...
-def letter_bytes(rounds: int, round_tokens: int, width: int, /) -> int: ...
+def pinned_bytes(config: Config) -> int: ...
 
-class PlanContext:
-    def __init__(self, fields: _Fields, region: tuple[int, int, int, int, int], /) -> None: ...
+class WindowLayout:
+    nbytes: int
+    staged: int
+    transfers: tuple[int, int]
+    table_words: list[int]
+    metadata_bytes: int
+    def __init__(self, config: Config, sizes: WindowSizes) -> None: ...
 
-class Queue:
-    bulk: bool  # stays False on a card without bulk copies
-    @property
-    def was_captured(self) -> bool: ...
-    def __init__(self, device: int, sms: int, early: bool, /) -> None: ...
-    def begin(self, stream: int, /) -> bool: ...
-    def end(self) -> None: ...
+class RequiredSize:
+    tokens: int
+    top_k: int
+    bad_rank: int
+    bad_id: int
+
+class PlanTables:
+    is_filled: bool
+    num_rows: int
+    tokens_received: int
+    split_sizes: list[int]
+    required: RequiredSize
+    def __init__(
+        self, layout: WindowLayout, request: Request, memory: Tensor, space: TableSpace
+    ) -> None: ...
+
+class Backend:
+    before_step: Callable[[str], object] | None
+    keeps_statistics: bool
+    tma: bool
+    was_captured: bool
+    def __init__(
+        self,
+        config: Config,
+        *,
+        device: int,
+        windows: int,
+        pinned: Tensor,
+        interrupts: Tensor | None,
+        sms: int,
+        pdl: bool,
+        on_wait: Callable[[], None],
+    ) -> None: ...
+    def plan(
+        self,
+        stream: int,
+        signature: int,
+        layout: WindowLayout,
+        request: Request,
+        routing: Tensor,
+        memory: Tensor,
+        space: TableSpace,
+        counts: Counts,
+        allocate: Callable[[int], Tensor] | None,
+    ) -> PlanTables: ...
+    def dispatch(
+        self, stream: int, signature: int, tables: PlanTables, payload: Payload
+    ) -> None: ...
+    def combine(
+        self, stream: int, signature: int, tables: PlanTables, reduction: Reduction
+    ) -> None: ...
+    def is_capturing(self, stream: int) -> bool: ...
     def idle(self) -> bool: ...
-    def wait_done(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
-    def ready(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
-    def lend(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
-    def done(self, setup: _BarrierSetup, signature: int, spans: _Fields, /) -> None: ...
-    def leave(self, setup: _BarrierSetup, signature: int, plan: int, /) -> None: ...
-    def rest(self, setup: _BarrierSetup, network_bytes: int, /) -> None: ...
-    def write_notes(
-        self, setup: _BarrierSetup, signature: int, plan: int, notes: int, /
-    ) -> None: ...
-    def compare_notes(
-        self, setup: _BarrierSetup, signature: int, plan: int, notes: int, /
-    ) -> None: ...
-    def split_routes(
-        self, context: PlanContext, routing: _Routing, letters: _Letters, fields: _Fields, /
-    ) -> None: ...
+    def begin(self, stream: int) -> bool: ...
+    def end(self) -> None: ...
+    def wait_done(self, signature: int) -> None: ...
+    def ready(self, signature: int, tables: Tables | None) -> None: ...
+    def done(self) -> None: ...
+    def acquire_input(self, signature: int) -> None: ...
+    def leave(self, signature: int) -> None: ...
+    def write_handshake(self, signature: int, tables: Tables | None) -> None: ...
+    def check_handshake(self, signature: int, tables: Tables | None) -> None: ...
+    def end_operation(self, network_bytes: int) -> None: ...
+    def publish_routes(self, tables: PlanTables, routing: Tensor) -> None: ...
+    def split_routes(self, tables: PlanTables, routing: Tensor, metadata: Tensor) -> None: ...
     def join_routes(
-        self, context: PlanContext, sent: _Letters, received: _Letters, fields: _Fields, /
+        self,
+        tables: PlanTables,
+        sent: Tensor,
+        received: Tensor,
+        forwarded: Tensor,
+        round_counts: Tensor | None,
     ) -> None: ...
-    def mark_rounds(
-        self, context: PlanContext, received: _Letters, width: int, is_static: bool, /
-    ) -> None: ...
-    def publish_routes(
-        self, context: PlanContext, routing: _Routing, fields: _Fields, /
-    ) -> None: ...
-    def count_rows(
-        self, context: PlanContext, routing: _Routing, publish: _Fields, count: _Fields, /
-    ) -> None: ...
-    def fill_tables(self, context: PlanContext, fields: _Fields, /) -> None: ...
     def complete_plan(
-        self,
-        context: PlanContext,
-        routing: _Routing,
-        publish: _Fields,
-        count: _Fields,
-        fill: _Fields,
-        /,
+        self, tables: PlanTables, counts: Counts, allocate: Callable[[int], Tensor]
     ) -> None: ...
-    def await_news(self, address: int, ticket: int, words: int, failure: int, /) -> bool: ...
-    def scatter_rows(
-        self,
-        table: _Table,
-        local: _Matrix,
-        windows: _Matrix,
-        out: _Matrix,
-        row_bytes: int,
-        padding: _Padding,
-        probs: _Probs,
-        guard: _Guard,
-        /,
+    def stage(
+        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
     ) -> None: ...
-    def scatter_rows_fp8(
-        self,
-        table: _Table,
-        local: _Matrix,
-        windows: _Matrix,
-        out: _Matrix,
-        row_bytes: int,
-        padding: _Padding,
-        probs: _Probs,
-        guard: _Guard,
-        fields: _Fields,
-        /,
+    def pull(
+        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
     ) -> None: ...
-    def scatter_rows_weighted(
-        self,
-        table: _Table,
-        local: _Matrix,
-        windows: _Matrix,
-        out: _Matrix,
-        row_bytes: int,
-        padding: _Padding,
-        guard: _Guard,
-        row_type: int,
-        weights: _Weights,
-        rows: _Matrix,
-        dots: _Weights,
-        /,
+    def push(
+        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
     ) -> None: ...
-    def sum_rows(
-        self,
-        table: _Table,
-        rows: _Matrix,
-        slots: _Matrix,
-        local: _Matrix,
-        windows: _Matrix,
-        row_bytes: int,
-        row_type: int,
-        weights: _Weights,
-        probs: _Probs,
-        guard: _Guard,
-        /,
+    def sum_slots(
+        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
     ) -> None: ...
+    def sum_nodes(self, tables: Tables, reduction: Reduction, this: Round, pitch: int) -> None: ...
+    def transfer_offsets(self, tables: Tables, this: Round, pitch: int) -> tuple[int, int]: ...

@@ -1,7 +1,7 @@
 """Dispatch and combine for mixture-of-experts training, fused with permute and padding."""
 
 from . import compat
-from ._buffer import Buffer
+from ._buffer import Buffer, buffers
 from ._core.errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, dispatch, dispatch_quantized
 from ._plan import Plan
@@ -18,6 +18,7 @@ __all__ = [
     "RoutingError",
     "Stats",
     "__version__",
+    "buffers",
     "combine",
     "compat",
     "dispatch",

@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._core.config import Settings, row_types
-from ._core.dtypes import FLOAT_TYPES, PROBS_TYPES
-from ._core.limits import MAX_CAPACITY, MAX_CELLS, MAX_PAD_MULTIPLE, MAX_SCALES
+from ._core.config import Config
+from ._core.dtypes import FLOAT_TYPES, PROBS_TYPES, row_types
+from ._core.layout import Layout
+from ._core.limits import MAX_CAPACITY, MAX_PAD_MULTIPLE, MAX_ROUTING_ELEMENTS, MAX_SCALES
 from ._core.tables import Request
+from ._core.torch_private import is_lazy_zero
 
 _ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
 
@@ -84,9 +86,10 @@ def plan_request(
     capacity: Any,
     expert_capacity: Any,
     zero_unused: Any,
-    settings: Settings,
+    config: Config,
+    static_layouts: list[Layout],
 ) -> Request:
-    _check_routing(routing, settings)
+    _check_routing(routing, config)
     tokens, columns = routing.shape
     is_map = routing.dtype is torch.bool
     pad_multiple = integer("pad_multiple", pad_multiple, 1, MAX_PAD_MULTIPLE)
@@ -96,18 +99,22 @@ def plan_request(
     if capacity is not None and expert_capacity is not None:
         raise ValueError("Give capacity or expert_capacity, not both.")
     if capacity is None:
-        experts = settings.local_experts
+        experts = config.local_experts
         each = row_count("expert_capacity", expert_capacity, pad_multiple, MAX_CAPACITY // experts)
         rows = each * experts
     else:
         each, rows = -1, row_count("capacity", capacity, pad_multiple)
-    if tokens > settings.max_tokens or (columns > settings.top_k and not is_map):
+    reservation = len(static_layouts) - 1
+    sizes = static_layouts[reservation].sizes
+    if tokens > sizes.max_tokens or (columns > sizes.top_k and not is_map):
         raise ValueError(
-            f"A static plan keeps to the buffer's max_tokens={settings.max_tokens} and "
-            f"top_k={settings.top_k} as it was built, but the routing is [{tokens}, {columns}]. "
-            "Build the buffer with room for it."
+            f"A static plan keeps to the buffer's max_tokens={sizes.max_tokens} and "
+            f"top_k={sizes.top_k}, but the routing is [{tokens}, {columns}]. Build the buffer with "
+            "room for it, or call reserve() on every rank."
         )
-    return Request(tokens, columns, int(is_map), pad_multiple, rows, each, int(zero_unused))
+    return Request(
+        tokens, columns, int(is_map), pad_multiple, rows, each, int(zero_unused), reservation
+    )
 
 
 def row_count(name: str, value: Any, pad_multiple: int, highest: int = MAX_CAPACITY) -> int:
@@ -117,44 +124,44 @@ def row_count(name: str, value: Any, pad_multiple: int, highest: int = MAX_CAPAC
     return capacity
 
 
-def _check_routing(routing: Any, settings: Settings) -> None:
-    _check_tensor("routing", routing, settings, _ROUTING_TYPES)
+def _check_routing(routing: Any, config: Config) -> None:
+    _check_tensor("routing", routing, config, _ROUTING_TYPES)
     if routing.dim() != 2:
         raise ValueError(
             f"routing must be [tokens, k] ids or a [tokens, num_experts] boolean map, but its "
             f"shape is {list(routing.shape)}."
         )
-    if routing.dtype is torch.bool and routing.shape[1] != settings.num_experts:
+    if routing.dtype is torch.bool and routing.shape[1] != config.num_experts:
         raise ValueError(
-            f"A boolean routing needs a column for each of the {settings.num_experts} experts, "
+            f"A boolean routing needs a column for each of the {config.num_experts} experts, "
             f"but has {routing.shape[1]}."
         )
-    if routing.numel() > MAX_CELLS:
+    if routing.numel() > MAX_ROUTING_ELEMENTS:
         raise ValueError(
-            f"routing has {routing.numel():,} elements, past the limit of {MAX_CELLS:,}."
+            f"routing has {routing.numel():,} elements, past the limit of {MAX_ROUTING_ELEMENTS:,}."
         )
 
 
 def check_matrix(
-    name: str, matrix: Any, length: int, unit: str, settings: Settings, *, any_type: bool = False
+    name: str, matrix: Any, length: int, unit: str, config: Config, *, any_type: bool = False
 ) -> None:
-    _check_tensor(name, matrix, settings, None if any_type else settings.row_types)
+    _check_tensor(name, matrix, config, None if any_type else config.row_types)
     shape = matrix.shape
     if len(shape) != 2 or shape[0] != length:
         raise ValueError(
             f"{name} must be [{length}, hidden], as the plan has {length} {unit}, but its shape "
             f"is {list(shape)}."
         )
-    if shape[1] * matrix.itemsize > settings.row_bytes:
+    if shape[1] * matrix.itemsize > config.row_bytes:
         raise ValueError(
             f"{name} has rows of {shape[1]} x {matrix.dtype}, wider than the buffer's "
-            f"{settings.hidden_size} x {settings.dtype}. Build it with a larger hidden_size or "
+            f"{config.hidden_size} x {config.dtype}. Build it with a larger hidden_size or "
             "dtype."
         )
 
 
-def check_scales(scales: Any, tokens: int, settings: Settings) -> None:
-    _check_tensor("scales", scales, settings, None)
+def check_scales(scales: Any, tokens: int, config: Config) -> None:
+    _check_tensor("scales", scales, config, None)
     if scales.dim() != 2 or scales.shape[0] != tokens:
         raise ValueError(
             f"scales must be [{tokens}, any width], as the plan has {tokens} tokens, but its shape "
@@ -164,16 +171,16 @@ def check_scales(scales: Any, tokens: int, settings: Settings) -> None:
         raise ValueError(f"{scales.shape[1]:,} scales a token is past the limit of {MAX_SCALES:,}.")
 
 
-def check_probs(probs: Any, routing_shape: tuple[int, int], settings: Settings) -> None:
-    _check_tensor("probs", probs, settings, PROBS_TYPES)
+def check_probs(probs: Any, routing_shape: tuple[int, int], config: Config) -> None:
+    _check_tensor("probs", probs, config, PROBS_TYPES)
     if probs.shape != routing_shape:
         raise ValueError(
             f"probs must have the routing's shape, {list(routing_shape)}, not {list(probs.shape)}."
         )
 
 
-def check_weights(weights: Any, num_rows: int, settings: Settings) -> None:
-    _check_tensor("weights", weights, settings, FLOAT_TYPES)
+def check_weights(weights: Any, num_rows: int, config: Config) -> None:
+    _check_tensor("weights", weights, config, FLOAT_TYPES)
     if weights.shape != (num_rows,):
         raise ValueError(
             f"weights must be [{num_rows}], one for each of the plan's rows, but its shape is "
@@ -186,7 +193,7 @@ def _wrong_type(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> Type
 
 
 def _check_tensor(
-    name: str, tensor: Any, settings: Settings, allowed: Collection[torch.dtype] | None
+    name: str, tensor: Any, config: Config, allowed: Collection[torch.dtype] | None
 ) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
@@ -197,8 +204,8 @@ def _check_tensor(
             )
     elif tensor.dtype not in allowed:
         raise _wrong_type(name, tensor.dtype, allowed)
-    if tensor.device != settings.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {settings.device}.")
+    if tensor.device != config.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the buffer is on {config.device}.")
     # A compiled graph's operators are given real tensors, whatever stands in for them here.
     if not (torch.compiler.is_compiling() or is_ordinary(tensor)):
         raise TypeError(f"{name} must be an ordinary dense tensor, not a wrapped or sparse one.")
@@ -210,5 +217,5 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor._is_zerotensor() or tensor.is_neg())
+        and not (tensor.is_nested or is_lazy_zero(tensor) or tensor.is_neg())
     )

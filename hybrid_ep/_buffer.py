@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _arguments as arguments
-from ._core.config import Settings
+from ._core.config import Config
 from ._core.limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
 from ._plan import Plan, make_plan
 from ._protocol.construction import construct
-from ._protocol.upkeep import Upkeep
-from ._protocol.zero_copy import can_lend
-from ._stats import Report, Stats
+from ._protocol.zero_copy import autograd_checks_versions
+from ._stats import Report, Stats, read_stats
+
+_BY_NUMBER: WeakValueDictionary[int, Buffer] = WeakValueDictionary()
+
+
+def buffers() -> list[Buffer]:
+    """This process's open buffers, oldest first, those of the adapters included."""
+    known = sorted(_BY_NUMBER.items())
+    return [buffer for _, buffer in known if not buffer._exchange.state.closed]
 
 
 class Buffer:
@@ -51,7 +61,7 @@ class Buffer:
         device = arguments.resolve_device(device)
         arguments.check_row_type("dtype", dtype, device)
         integer = arguments.integer
-        settings = Settings(
+        config = Config(
             rank=0 if group is None else group.rank(),
             ranks=1 if group is None else group.size(),
             hidden_size=integer("hidden_size", hidden_size, 1, MAX_ROW_BYTES // dtype.itemsize),
@@ -66,8 +76,8 @@ class Buffer:
             ),
             timeout=arguments.seconds("timeout", timeout),
         )
-        self._exchange, self._nodes = construct(group, settings)
-        self._upkeep = Upkeep(self._exchange)
+        self._exchange, self._nodes = construct(group, config)
+        _BY_NUMBER[self._exchange.number] = self
 
     def plan(
         self,
@@ -94,13 +104,30 @@ class Buffer:
         """
         exchange = self._exchange
         request = arguments.plan_request(
-            routing, pad_multiple, capacity, expert_capacity, zero_unused, exchange.settings
+            routing,
+            pad_multiple,
+            capacity,
+            expert_capacity,
+            zero_unused,
+            exchange.config,
+            exchange.static_layouts,
         )
         if torch.compiler.is_compiling():
             from . import _compiled
 
-            return _compiled.plan(exchange, routing, request)
-        return make_plan(exchange, routing, request)
+            return _compiled.plan(self, exchange, routing, request)
+        return make_plan(self, exchange, routing, request)
+
+    def reserve(self, *, max_tokens: int | None = None, top_k: int | None = None) -> None:
+        """Raises the sizes that static plans keep to, to the largest that any rank asks for.
+
+        Collective. It never lowers them, and earlier plans and graphs stay valid.
+        """
+        # The upper limits are checked once the ranks have met, so that all of them raise.
+        self._exchange.reserve(
+            0 if max_tokens is None else arguments.integer("max_tokens", max_tokens, 0),
+            1 if top_k is None else arguments.integer("top_k", top_k, 1),
+        )
 
     def input_tensor(self, num_tokens: int) -> Tensor:
         """A `[num_tokens, hidden_size]` tensor that the next `dispatch` need not copy. Local.
@@ -108,81 +135,92 @@ class Buffer:
         Call it before each fill: it makes the stream wait for earlier readers. The contents last
         until that dispatch, so a backward pass that has saved them raises.
         """
-        settings = self._exchange.settings
-        tokens = arguments.integer("num_tokens", num_tokens, 0, settings.max_tokens)
-        if torch.compiler.is_compiling() or not can_lend():
-            # Nothing would notice a saved tensor being overwritten, so this one will be staged.
-            shape = (tokens, settings.hidden_size)
-            return torch.empty(shape, dtype=settings.dtype, device=settings.device)
+        config = self._exchange.config
+        tokens = arguments.integer("num_tokens", num_tokens, 0, self.max_tokens)
+        # Past the constructor's size, the place may hold an earlier plan's slots. In the other two
+        # cases, nothing would notice a saved tensor being overwritten. So this one will be staged.
+        if (
+            tokens > config.max_tokens
+            or torch.compiler.is_compiling()
+            or not autograd_checks_versions()
+        ):
+            shape = (tokens, config.hidden_size)
+            return torch.empty(shape, dtype=config.dtype, device=config.device)
         return self._exchange.input_tensor(tokens)
 
     @property
     def max_tokens(self) -> int:
-        """The most tokens on a rank that a static plan takes."""
-        return self._exchange.settings.max_tokens
+        """The most tokens on a rank in a static plan."""
+        return self._exchange.static_layouts[-1].sizes.max_tokens
 
     @property
     def top_k(self) -> int:
-        """The most experts for a token that a static plan takes."""
-        return self._exchange.settings.top_k
+        """The most experts for a token in a static plan."""
+        return self._exchange.static_layouts[-1].sizes.top_k
 
     @property
     def hidden_size(self) -> int:
-        return self._exchange.settings.hidden_size
+        """With `dtype`, the widest row."""
+        return self._exchange.config.hidden_size
 
     @property
     def num_experts(self) -> int:
-        return self._exchange.settings.num_experts
+        """Of the whole group."""
+        return self._exchange.config.num_experts
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._exchange.settings.dtype
+        """With `hidden_size`, the widest row."""
+        return self._exchange.config.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._exchange.settings.device
+        """Where the buffer and its tensors are."""
+        return self._exchange.config.device
 
     @property
     def num_nodes(self) -> int:
-        return self._exchange.settings.nodes
+        """The nodes that the group was found to span."""
+        return self._exchange.config.nodes
 
     @property
     def ranks_per_node(self) -> int:
-        """As found, which may be fewer than were asked for."""
-        return self._exchange.settings.node_size
+        """The ranks that were found to share memory."""
+        return self._exchange.config.local_ranks
 
     @property
     def nbytes(self) -> int:
         """The device memory that this rank holds for the buffer now."""
         windows = self._exchange.backend.windows
-        return windows.nbytes + windows.annex.nbytes
+        return windows.nbytes + windows.local.nbytes
 
     def check(self) -> None:
         """Waits for the buffer's work on the device, and raises any pending error."""
-        self._upkeep.check()
+        self._exchange.check()
 
     def suspend(self) -> None:
         """Gives the memory back until `resume`. Collective.
 
         Plans and captured graphs survive. Until then, replay no graph and touch no input tensor.
         """
-        self._upkeep.suspend()
+        self._exchange.suspend()
 
     def resume(self) -> None:
         """Takes the memory again, at the same addresses. Collective."""
-        self._upkeep.resume()
+        self._exchange.resume()
 
     def stats(self) -> Stats:
         """This rank's time spent waiting and moving rows. Local; waits for the device."""
-        return self._upkeep.stats()
+        return read_stats(self._exchange.counters(), self._exchange.config)
 
     def reset_stats(self) -> None:
         """Starts this rank's statistics again. Local; waits for the device."""
-        self._upkeep.reset_stats()
+        self._exchange.reset_counters()
 
     def report(self) -> Report:
         """Every rank's statistics, and who keeps the others waiting. Collective."""
-        return self._upkeep.report()
+        config, group = self._exchange.config, enumerate(self._exchange.all_counters())
+        return Report([read_stats(theirs, replace(config, rank=rank)) for rank, theirs in group])
 
     def close(self) -> None:
         """Frees the memory once this rank's queued work has run. Local, and may be repeated."""

@@ -1,7 +1,8 @@
 """What `torch.compile` sees of a call.
 
 An exact plan's sizes come from the device, so its calls break the graph and run eagerly. A static
-plan's are operators, with the plan as a packed tensor and a list of integers.
+plan's are torch operators. Each ends with the plan: its packed tables, its buffer's number, and its
+request. An operator cannot return None, so an empty tensor stands for it.
 """
 
 from __future__ import annotations
@@ -11,23 +12,27 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
-from . import _autograd, _operators
+from . import _autograd
+from ._core.layout import BLOCK_VALUES
 from ._core.signature import Operation
-from ._core.tables import Counts, Request
+from ._core.tables import Counts, Request, Tables
+from ._core.torch_private import keep_in_order
 from ._plan import Plan, make_plan
-from ._protocol.exchange import Exchange
+from ._protocol.exchange import Exchange, find_exchange
 
 _Result = TypeVar("_Result")
+_Packed = tuple[Tensor | None, int, list[int]]
 
 
-def plan(exchange: Exchange, routing: Tensor, request: Request) -> Plan:
-    if not request.is_static:
-        return _eagerly(make_plan, exchange, routing, request)
-    length = exchange.backend.planner.packed_length(request, exchange.layouts.first)
-    sizes = [length, exchange.settings.local_experts]
-    packed, *counts = _operators.plan(routing, sizes, exchange.number, list(request))
-    return Plan(exchange, request, Counts(*counts), None, packed)
+def plan(buffer: object, exchange: Exchange, routing: Tensor, request: Request) -> Plan:
+    if request.static_rows < 0:
+        return _eagerly(make_plan, buffer, exchange, routing, request)
+    length = exchange.backend.packed_length(request, exchange.static_layouts[request.reservation])
+    sizes = [length, exchange.config.local_experts]
+    packed, *counts = _plan(routing, sizes, exchange.number, list(request))
+    return Plan(buffer, exchange, request, Counts(*counts), None, packed)
 
 
 def dispatch(
@@ -35,12 +40,12 @@ def dispatch(
 ) -> tuple[Tensor, Tensor | None]:
     if plan._packed is None:
         return _eagerly(_autograd.dispatch, operation, x, plan, probs)
-    rows, row_probs = _operators.dispatch(x, probs, operation.value, *_name(plan))
+    rows, row_probs = _OPERATORS.dispatch(operation, _pack(plan), x, probs)
     if not x.requires_grad:
         rows = rows.detach()
-    if probs is None:
-        return rows, None
-    return rows, row_probs if probs.requires_grad else row_probs.detach()
+    if probs is not None and row_probs is not None and not probs.requires_grad:
+        row_probs = row_probs.detach()
+    return rows, row_probs
 
 
 def dispatch_quantized(
@@ -49,18 +54,17 @@ def dispatch_quantized(
     if plan._packed is None:
         return _eagerly(_autograd.dispatch_quantized, x, plan, probs, scales)
     inputs = [None if tensor is None else tensor.detach() for tensor in (x, probs, scales)]
-    rows, row_scales, row_probs = _operators.dispatch_quantized(*inputs, *_name(plan))
+    rows, row_scales, row_probs = _dispatch_quantized(*inputs, *_pack(plan))
     return rows, row_scales, None if probs is None else row_probs
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
     if plan._packed is None:
         return _eagerly(_autograd.combine, rows, plan, weights)
-    y: Tensor = _operators.combine(rows, weights, None, Operation.COMBINE.value, *_name(plan))[0]
-    return y
+    return _OPERATORS.combine(Operation.COMBINE, _pack(plan), rows, weights, None)[0]
 
 
-def _name(plan: Plan) -> tuple[Tensor | None, int, list[int]]:
+def _pack(plan: Plan) -> _Packed:
     return plan._packed, plan._exchange.number, list(plan._request)
 
 
@@ -72,3 +76,185 @@ def _eagerly(function: Callable[..., _Result], *arguments: Any) -> _Result:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
+
+
+class Operators:
+    """The operators behind `Exchange`'s signatures, so that the gradient rules serve both."""
+
+    def dispatch(
+        self, operation: Operation, plan: _Packed, x: Tensor, probs: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        rows, row_probs = _dispatch(x, probs, operation.value, *plan)
+        return rows, None if probs is None else row_probs
+
+    def dispatch_weighted(
+        self, plan: _Packed, x: Tensor, weights: Tensor, saved_rows: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        rows, dots = _dispatch_weighted(x, weights, saved_rows, *plan)
+        return rows, None if saved_rows is None else dots
+
+    def combine(
+        self,
+        operation: Operation,
+        plan: _Packed,
+        rows: Tensor,
+        weights: Tensor | None,
+        row_probs: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        y, probs = _combine(rows, weights, row_probs, operation.value, *plan)
+        return y, None if row_probs is None else probs
+
+
+_OPERATORS = Operators()
+
+
+@custom_op("hybrid_ep::plan", mutates_args=())
+def _plan(
+    routing: Tensor, sizes: list[int], buffer: int, request: list[int]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`sizes` are the results'. They are arguments because they are part of a cached graph."""
+    exchange = find_exchange(buffer)
+    tables = exchange.plan(routing, Request(*request))
+    packed, (real, padded, offsets, overflowed) = exchange.backend.pack(tables), tables.counts
+    assert overflowed is not None
+    return packed, real, padded, offsets, overflowed
+
+
+@custom_op("hybrid_ep::dispatch", mutates_args=())
+def _dispatch(
+    x: Tensor, probs: Tensor | None, operation: int, packed: Tensor, buffer: int, request: list[int]
+) -> tuple[Tensor, Tensor]:
+    exchange, tables = _open(packed, buffer, request, x)
+    rows, row_probs = exchange.dispatch(Operation(operation), tables, x, probs)
+    return rows, _or_empty(row_probs, x)
+
+
+@custom_op("hybrid_ep::dispatch_weighted", mutates_args=())
+def _dispatch_weighted(
+    x: Tensor,
+    weights: Tensor,
+    saved: Tensor | None,
+    packed: Tensor,
+    buffer: int,
+    request: list[int],
+) -> tuple[Tensor, Tensor]:
+    exchange, tables = _open(packed, buffer, request, x)
+    rows, dots = exchange.dispatch_weighted(tables, x, weights, saved)
+    return rows, _or_empty(dots, x)
+
+
+@custom_op("hybrid_ep::dispatch_quantized", mutates_args=())
+def _dispatch_quantized(
+    x: Tensor,
+    probs: Tensor | None,
+    scales: Tensor | None,
+    packed: Tensor,
+    buffer: int,
+    request: list[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    exchange, tables = _open(packed, buffer, request, x)
+    rows, row_scales, row_probs = exchange.dispatch_quantized(tables, x, probs, scales)
+    return rows, row_scales, _or_empty(row_probs, x)
+
+
+@custom_op("hybrid_ep::combine", mutates_args=())
+def _combine(
+    rows: Tensor,
+    weights: Tensor | None,
+    row_probs: Tensor | None,
+    operation: int,
+    packed: Tensor,
+    buffer: int,
+    request: list[int],
+) -> tuple[Tensor, Tensor]:
+    exchange, tables = _open(packed, buffer, request, rows)
+    y, probs = exchange.combine(Operation(operation), tables, rows, weights, row_probs)
+    return y, _or_empty(probs, rows)
+
+
+def _open(packed: Tensor, buffer: int, request: list[int], x: Tensor) -> tuple[Exchange, Tables]:
+    exchange = find_exchange(buffer)
+    if exchange.input and exchange.input.holds(x):
+        raise ValueError(
+            "A compiled graph cannot take an input tensor: nothing would notice if its backward "
+            "pass read it after it was overwritten. Pass an ordinary tensor."
+        )
+    return exchange, exchange.unpack(packed, Request(*request))
+
+
+def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_empty(0) if result is None else result
+
+
+def _each_row(scalars: Tensor | None, x: Tensor, request: list[int]) -> Tensor:
+    return x.new_empty(0) if scalars is None else scalars.new_empty(Request(*request).static_rows)
+
+
+def _rows(x: Tensor, request: list[int]) -> Tensor:
+    return x.new_empty((Request(*request).static_rows, x.shape[1]))
+
+
+@_plan.register_fake
+def _(routing: Tensor, sizes: list[int], *_: Any) -> tuple[Tensor, ...]:
+    length, experts = sizes
+    shapes: tuple[list[int], ...] = ([length], [experts], [experts], [experts], [])
+    types = (torch.int32, torch.int64, torch.int64, torch.int32, torch.bool)
+    return tuple(routing.new_empty(s, dtype=t) for s, t in zip(shapes, types, strict=True))
+
+
+@_dispatch.register_fake
+def _(x: Tensor, probs: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _rows(x, rest[-1]), _each_row(probs, x, rest[-1])
+
+
+@_dispatch_weighted.register_fake
+def _(x: Tensor, weights: Tensor, saved: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _rows(x, rest[-1]), _each_row(None if saved is None else weights, x, rest[-1])
+
+
+@_dispatch_quantized.register_fake
+def _(x: Tensor, probs: Tensor | None, scales: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    rows, row_probs = _rows(x, rest[-1]), _each_row(probs, x, rest[-1])
+    if scales is not None:
+        return rows, _rows(scales, rest[-1]), row_probs
+    blocks = (x.shape[1] + BLOCK_VALUES - 1) // BLOCK_VALUES
+    row_scales = x.new_empty((rows.shape[0], blocks), dtype=torch.float32)
+    return torch.empty_like(rows, dtype=torch.float8_e4m3fn), row_scales, row_probs
+
+
+@_combine.register_fake
+def _(rows: Tensor, _: Any, row_probs: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    request = Request(*rest[-1])
+    shape = request.tokens, request.columns
+    probs = rows.new_empty(0) if row_probs is None else row_probs.new_empty(shape)
+    return rows.new_empty((shape[0], rows.shape[1])), probs
+
+
+def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, _, _, packed, *ctx.plan = inputs
+    ctx.save_for_backward(packed)
+
+
+def _dispatch_backward(ctx: Any, rows_grad: Tensor, row_probs_grad: Tensor) -> tuple[Any, ...]:
+    plan, needs = (*ctx.saved_tensors, *ctx.plan), ctx.needs_input_grad
+    grads = _autograd.dispatch_gradients(_OPERATORS, plan, needs, rows_grad, row_probs_grad)
+    return *grads, *[None] * 4
+
+
+def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    rows, weights, _, _, packed, *ctx.plan = inputs
+    ctx.save_for_backward(packed, weights, rows if ctx.needs_input_grad[1] else None)
+
+
+def _combine_backward(ctx: Any, y_grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    packed, weights, rows = ctx.saved_tensors
+    plan, needs = (packed, *ctx.plan), ctx.needs_input_grad
+    return *_autograd.combine_gradients(_OPERATORS, plan, needs, y_grad, weights, rows), *[None] * 5
+
+
+_dispatch.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
+_combine.register_autograd(_combine_backward, setup_context=_save_combine)
+
+# Ranks may compile different graphs, and must still make the same calls in the same order.
+for _operator in (_plan, _dispatch, _dispatch_weighted, _dispatch_quantized, _combine):
+    keep_in_order(_operator)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -31,8 +29,11 @@ def dispatch(
     """
     _check_tokens(x, plan, probs, any_type=False)
     operation = Operation.DISPATCH_FP8 if arguments.flag("fp8", fp8) else Operation.DISPATCH
-    result: tuple[Tensor, Tensor | None] = _runner().dispatch(operation, x, plan, probs)
-    return result
+    if torch.compiler.is_compiling():
+        from . import _compiled  # only now, as it imports the compiler, which takes seconds
+
+        return _compiled.dispatch(operation, x, plan, probs)
+    return _autograd.dispatch(operation, x, plan, probs)
 
 
 def dispatch_quantized(
@@ -52,11 +53,12 @@ def dispatch_quantized(
     """
     _check_tokens(x, plan, probs, any_type=scales is not None)
     if scales is not None:
-        arguments.check_scales(scales, plan._request.tokens, plan._exchange.settings)
-    result: tuple[Tensor, Tensor, Tensor | None] = _runner().dispatch_quantized(
-        x, plan, probs, scales
-    )
-    return result
+        arguments.check_scales(scales, plan._request.tokens, plan._exchange.config)
+    if torch.compiler.is_compiling():
+        from . import _compiled
+
+        return _compiled.dispatch_quantized(x, plan, probs, scales)
+    return _autograd.dispatch_quantized(x, plan, probs, scales)
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
@@ -71,29 +73,23 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
         `[tokens, hidden]`, summed in fp32 in a fixed order. A token with no expert gets zeros.
     """
     _check_plan(plan)
-    settings, num_rows = plan._exchange.settings, plan.num_rows
-    arguments.check_matrix("rows", rows, num_rows, "rows", settings)
+    config, num_rows = plan._exchange.config, plan._num_rows
+    arguments.check_matrix("rows", rows, num_rows, "rows", config)
     if weights is not None:
-        arguments.check_weights(weights, num_rows, settings)
-    result: Tensor = _runner().combine(rows, plan, weights)
-    return result
+        arguments.check_weights(weights, num_rows, config)
+    if torch.compiler.is_compiling():
+        from . import _compiled
 
-
-def _runner() -> Any:
-    if not torch.compiler.is_compiling():
-        return _autograd
-    # Only now, as it imports the compiler, which takes seconds.
-    from . import _compiled
-
-    return _compiled
+        return _compiled.combine(rows, plan, weights)
+    return _autograd.combine(rows, plan, weights)
 
 
 def _check_tokens(x: Tensor, plan: Plan, probs: Tensor | None, *, any_type: bool) -> None:
     _check_plan(plan)
-    settings, request = plan._exchange.settings, plan._request
-    arguments.check_matrix("x", x, request.tokens, "tokens", settings, any_type=any_type)
+    config, request = plan._exchange.config, plan._request
+    arguments.check_matrix("x", x, request.tokens, "tokens", config, any_type=any_type)
     if probs is not None:
-        arguments.check_probs(probs, request.routing_shape, settings)
+        arguments.check_probs(probs, (request.tokens, request.columns), config)
 
 
 def _check_plan(plan: object) -> None:

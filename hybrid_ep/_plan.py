@@ -17,8 +17,10 @@ class Plan:
 
     __slots__ = (
         "__weakref__",
+        "_buffer",
         "_counts",
         "_exchange",
+        "_num_rows",
         "_packed",
         "_request",
         "_tables",
@@ -27,6 +29,7 @@ class Plan:
 
     def __init__(
         self,
+        buffer: object,
         exchange: Exchange,
         request: Request,
         counts: Counts,
@@ -34,11 +37,13 @@ class Plan:
         packed: Tensor | None,
     ) -> None:
         """A static plan has its tables packed too. One made in a compiled graph has only those."""
+        self._buffer = buffer  # so that it stays among `buffers()`
         self._exchange = exchange
         self._request = request
         self._counts = counts
         self._tables = tables
         self._packed = packed
+        self._num_rows = request.static_rows if tables is None else tables.num_rows
         self._unmarked = False  # it has had a dispatch that autograd does not know of
 
     @property
@@ -59,26 +64,27 @@ class Plan:
     @property
     def num_rows(self) -> int:
         """Rows that `dispatch` returns."""
-        return self._unpacked().num_rows if self._packed is None else self._request.rows
+        return self._num_rows
 
     @property
     def split_sizes(self) -> list[int]:
         """`padded_tokens_per_expert` as a list. A static plan waits for the device at each read."""
         if self._packed is None:
-            return self._unpacked().split_sizes.copy()
+            assert self._tables is not None
+            return self._tables.split_sizes.copy()
         return self.padded_tokens_per_expert.tolist()
 
     @property
     def overflowed(self) -> Tensor:
         """Whether this rank dropped a row or a route, on the device. An exact plan never does."""
         if self._counts.overflowed is None:
-            return torch.zeros((), dtype=torch.bool, device=self._exchange.settings.device)
+            return torch.zeros((), dtype=torch.bool, device=self._exchange.config.device)
         return self._counts.overflowed
 
-    def _unpacked(self) -> Tables:
-        if self._tables is None:
-            assert self._packed is not None
-            self._tables = self._exchange.unpack(self._packed, self._request)
+    def _unpack(self) -> Tables:
+        """For the first eager use of a plan that a compiled graph has made."""
+        assert self._packed is not None
+        self._tables = self._exchange.unpack(self._packed, self._request)
         return self._tables
 
     def __repr__(self) -> str:
@@ -88,9 +94,7 @@ class Plan:
         raise TypeError("A Plan cannot be copied or pickled: it belongs to a live buffer.")
 
 
-def make_plan(exchange: Exchange, routing: Tensor, request: Request) -> Plan:
-    if request.is_static:
-        tables, counts, packed = exchange.static_plan(routing, request)
-        return Plan(exchange, request, counts, tables, packed)
-    tables, counts = exchange.exact_plan(routing, request)
-    return Plan(exchange, request, counts, tables, None)
+def make_plan(buffer: object, exchange: Exchange, routing: Tensor, request: Request) -> Plan:
+    tables = exchange.plan(routing, request)
+    packed = exchange.backend.pack(tables) if request.static_rows >= 0 else None
+    return Plan(buffer, exchange, request, tables.counts, tables, packed)

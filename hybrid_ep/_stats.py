@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from statistics import median
 
-from ._core.config import Settings
+from ._core.config import Config
 from ._core.counters import Counters
 
 # The rank that waits least is the slowest if the others' extra wait is at least this much of their
@@ -32,16 +32,16 @@ class Stats:
     """Of rows, scales and probs sent to other nodes."""
 
 
-def read_stats(counters: Counters, settings: Settings) -> Stats:
-    waited_for = [0.0] * settings.ranks
-    for rank in range(settings.ranks):
-        node, position = divmod(rank, settings.node_size)
-        if node == settings.node:
-            waited_for[rank] = counters.waited_for_ns[position] / 1e9
-        elif position == settings.position:
+def read_stats(counters: Counters, config: Config) -> Stats:
+    waited_for = [0.0] * config.ranks
+    for rank in range(config.ranks):
+        node, local_rank = divmod(rank, config.local_ranks)
+        if node == config.node:
+            waited_for[rank] = counters.waited_for_ns[local_rank] / 1e9
+        elif local_rank == config.local_rank:
             waited_for[rank] = counters.rail_wait_ns / 1e9
     # No kernel of ours runs during a transfer over the network.
-    transfer = counters.span_ns - counters.wait_ns if settings.nodes > 1 else counters.mover_ns
+    transfer = counters.span_ns - counters.wait_ns if config.nodes > 1 else counters.mover_ns
     return Stats(
         counters.calls,
         counters.wait_ns / 1e9,

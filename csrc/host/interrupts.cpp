@@ -19,14 +19,14 @@ void on_interrupt(int number, siginfo_t* info, void* context) {
 
 }  // namespace
 
-void count_interrupts(uint64_t address) {
+void count_interrupts(uint64_t* counter) {
   struct sigaction now;
   if (sigaction(SIGINT, nullptr, &now)) return;
   if (now.sa_handler == SIG_DFL || now.sa_handler == SIG_IGN) return;
   // Any other is ours, or may call ours.
   if (count && now.sa_handler != previous.sa_handler) return;
   previous = now;
-  count = reinterpret_cast<uint64_t*>(address);
+  count = counter;
   owner = getpid();
   struct sigaction ours = previous;
   ours.sa_sigaction = on_interrupt;

@@ -6,8 +6,8 @@
 
 namespace hybrid_ep {
 
-// From now on SIGINT adds one to the word at `address`, and then goes to the handler that it had.
+// From now on SIGINT adds one to `*counter`, and then goes to the handler that it had.
 // A handler that is set later replaces both; if the first is put back, this may be called again.
-void count_interrupts(uint64_t address);
+void count_interrupts(uint64_t* counter);
 
 }  // namespace hybrid_ep

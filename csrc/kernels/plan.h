@@ -141,6 +141,7 @@ struct PlanRegion {
   int64_t gaps;           // Gap[local experts]
   int64_t end;
 
+  PlanRegion() = default;
   PlanRegion(int64_t start, int local_ranks, int experts, int64_t routes, int64_t rounds)
       : end(start) {
     summary = take(sizeof(Summary));

@@ -1,4 +1,4 @@
-"""A buffer's settings, once the group has agreed on them."""
+"""A buffer's configuration, once the group has agreed on it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .dtypes import FLOAT_TYPES
+from .dtypes import row_types
 
 
 @dataclass(frozen=True)
-class Settings:
+class Config:
+    """`top_k` and `max_tokens` are the constructor's; a `Layout` has the present ones."""
+
     rank: int
     ranks: int
     hidden_size: int
@@ -20,9 +22,9 @@ class Settings:
     dtype: torch.dtype
     device: torch.device
     num_sms: int | None = None
-    ranks_per_node: int | None = None
+    ranks_per_node: int | None = None  # as asked for
     timeout: float = 600.0
-    nodes: int = 1  # each is a run of `node_size` adjacent ranks
+    nodes: int = 1  # each is a run of `local_ranks` adjacent ranks
     row_types: tuple[torch.dtype, ...] = field(init=False)
     row_bytes: int = field(init=False)
 
@@ -32,26 +34,19 @@ class Settings:
         object.__setattr__(self, "row_bytes", self.hidden_size * self.dtype.itemsize)
 
     @property
-    def node_size(self) -> int:
+    def local_ranks(self) -> int:
+        """The ranks in a node, as found."""
         return self.ranks // self.nodes
 
     @property
     def node(self) -> int:
-        return self.rank // self.node_size
+        return self.rank // self.local_ranks
 
     @property
-    def position(self) -> int:
-        """In its node. The ranks with one position are a rail."""
-        return self.rank % self.node_size
+    def local_rank(self) -> int:
+        """The ranks that have the same local rank form a rail."""
+        return self.rank % self.local_ranks
 
     @property
     def local_experts(self) -> int:
         return self.num_experts // self.ranks
-
-
-def row_types(device: torch.device) -> tuple[torch.dtype, ...]:
-    return FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[:3]
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

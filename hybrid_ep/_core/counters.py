@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from .layout import NOTES_OFFSET
-from .limits import MAX_NODE_SIZE
+from .limits import MAX_LOCAL_RANKS
 
 
 class Counters(ctypes.Structure):
@@ -19,15 +18,18 @@ class Counters(ctypes.Structure):
         ("span_ns", ctypes.c_uint64),
         ("wait_ns", ctypes.c_uint64),
         ("rail_wait_ns", ctypes.c_uint64),
-        ("waited_for_ns", ctypes.c_uint64 * MAX_NODE_SIZE),
+        ("waited_for_ns", ctypes.c_uint64 * MAX_LOCAL_RANKS),
         ("began", ctypes.c_uint64),
         ("stepped", ctypes.c_uint64),
     )
 
     def since(self, earlier: Counters) -> Counters:
-        now, then = (memoryview(bytes(counters)).cast("Q") for counters in (self, earlier))
-        words = [new - old for new, old in zip(now, then, strict=True)]
-        return Counters.from_buffer_copy((ctypes.c_uint64 * len(words))(*words))
+        pairs = zip(self.words(), earlier.words(), strict=True)
+        return Counters.from_words([new - old for new, old in pairs])
 
+    def words(self) -> list[int]:
+        return memoryview(bytes(self)).cast("Q").tolist()
 
-COUNTERS_OFFSET = NOTES_OFFSET - ctypes.sizeof(Counters)
+    @classmethod
+    def from_words(cls, words: list[int]) -> Counters:
+        return cls.from_buffer_copy((ctypes.c_uint64 * len(words))(*words))

@@ -26,6 +26,10 @@ class RankMismatch(HybridEPError):
     """Ranks met with different operations. Final: the buffer can only be closed."""
 
 
+class CaptureError(HybridEPError):
+    """A call cannot be captured in a CUDA graph. Nothing has been sent."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """'rank 3', or 'ranks 1, 3'."""
     listed = sorted(ranks)

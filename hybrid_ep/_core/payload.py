@@ -1,75 +1,84 @@
-"""What one dispatch carries, in which form, and where it is to end up."""
+"""What one dispatch or combine carries, and where it is to end up.
+
+Matrices have contiguous rows, and vectors are contiguous. The extension reads these records by
+their fields' names, in csrc/bindings/records.h.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .layout import BLOCK_VALUES, Layout, ceil_div, scales_offset, window_pitch
+from .layout import quantized_bytes, scales_offset
 
 
-@dataclass(slots=True)
-class Cargo:
-    """Matrices have contiguous rows; probs and weights are contiguous."""
+class Fp8(NamedTuple):
+    """The tokens are quantised to e4m3 on their way."""
+
+    row_scales: Tensor | None  # without these, the rows are restored to the tokens' type
+
+
+class Scaled(NamedTuple):
+    """The caller's own scales travel behind the tokens, untouched."""
+
+    scales: Tensor
+    row_scales: Tensor
+
+
+class ScaleColumns(NamedTuple):
+    """The tokens are some columns of scales that did not fit behind an earlier payload."""
+
+    row_scales: Tensor  # all of them, for a failure to mark
+
+
+class Weighted(NamedTuple):
+    """The backward pass of a weighted combine: each row is its token times the row's weight."""
+
+    weights: Tensor
+    saved_rows: Tensor | None
+    dots: Tensor | None  # of each row's token with its saved row
+
+
+class Payload(NamedTuple):
+    """A dispatch: tokens in, rows out."""
 
     x: Tensor
     rows: Tensor
     probs: Tensor | None = None
     row_probs: Tensor | None = None
-    is_call: bool = True  # for the statistics: not the rest of one
-    is_forward: bool = True
-    in_place: bool = False  # `x` is the input tensor, so as it is, it needs no staging
-
-    # `x` travels as e4m3. Without `row_scales` it is restored to its own type.
-    quantises: bool = False
-    scales: Tensor | None = None  # or the caller's own travel with it, untouched
-    row_scales: Tensor | None = None
-
-    # The backward pass of a weighted combine: each row is scaled, and its token is dotted with the
-    # same row of `saved_rows`.
-    weights: Tensor | None = None
-    saved_rows: Tensor | None = None
-    dots: Tensor | None = None
-
-    @property
-    def row_scalars(self) -> Tensor | None:
-        return self.row_probs if self.weights is None else self.dots
-
-    @property
-    def has_scales(self) -> bool:
-        return self.quantises or self.scales is not None
-
-    @property
-    def value_bytes(self) -> int:
-        """Of a token on its way."""
-        return self.x.shape[1] * (1 if self.quantises else self.x.itemsize)
+    form: Fp8 | Scaled | ScaleColumns | Weighted | None = None
+    is_forward: bool = True  # the statistics count only those rows
+    in_place: bool = False  # `x` is the zero-copy input, so as it is, it needs no staging
 
     @property
     def token_bytes(self) -> int:
-        """Likewise, with its scales."""
-        if self.quantises:
-            scale_bytes = 4 * ceil_div(self.x.shape[1], BLOCK_VALUES)
-        elif self.scales is not None:
-            scale_bytes = self.scales.shape[1] * self.scales.itemsize
-        else:
-            return self.value_bytes
-        return scales_offset(self.value_bytes) + scale_bytes
+        """Of a token on its way, with its scales."""
+        if isinstance(self.form, Fp8):
+            return quantized_bytes(self.x.shape[1])
+        if isinstance(self.form, Scaled):
+            return scales_offset(row_bytes(self.x)) + row_bytes(self.form.scales)
+        return row_bytes(self.x)
 
-    def staging(self, layout: Layout) -> tuple[int, int]:
-        """In one node: the offset of the staged tokens in a window, and their pitch."""
-        if self.has_scales:
-            # In the slots, since `x` may be the input tensor.
-            return layout.slots_offset, window_pitch(self.token_bytes)
-        return layout.staged_offset, self.value_bytes
-
-    def split(self, widest: int) -> list[Cargo]:
+    def split(self, widest: int) -> list[Payload]:
         """Scales that do not fit behind their tokens follow by themselves, as tokens would."""
-        if self.scales is None or self.row_scales is None or self.token_bytes <= widest:
+        if not isinstance(self.form, Scaled) or self.token_bytes <= widest:
             return [self]
-        columns = widest // self.scales.itemsize
-        parts = zip(self.scales.split(columns, 1), self.row_scales.split(columns, 1), strict=True)
-        return [
-            replace(self, scales=None, row_scales=None),
-            *(Cargo(*part, is_call=False) for part in parts),
-        ]
+        scales, row_scales = self.form
+        columns, form = widest // scales.itemsize, ScaleColumns(row_scales)
+        parts = zip(scales.split(columns, 1), row_scales.split(columns, 1), strict=True)
+        return [self._replace(form=None), *(Payload(x, rows, form=form) for x, rows in parts)]
+
+
+class Reduction(NamedTuple):
+    """A combine: rows in, tokens out."""
+
+    rows: Tensor
+    y: Tensor
+    weights: Tensor | None = None
+    row_probs: Tensor | None = None  # their gradients, in the backward pass of a dispatch
+    probs: Tensor | None = None
+
+
+def row_bytes(matrix: Tensor) -> int:
+    return matrix.shape[1] * matrix.itemsize

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from enum import IntEnum
 
-from torch import Tensor
+import torch
 
-from .dtypes import ALL_TYPES, TYPE_CODES
+from .dtypes import ALL_TYPES, ELEMENT_TYPES
 
 
 class Operation(IntEnum):
@@ -29,15 +30,21 @@ _NAMES = {
 _PLANS = (Operation.PLAN, Operation.STATIC_PLAN)
 
 
+@functools.lru_cache(maxsize=256)
 def sign(
-    operation: Operation, rows: Tensor, probs: Tensor | None, scales: Tensor | None = None
+    operation: Operation,
+    dtype: torch.dtype,
+    hidden: int,
+    probs_dtype: torch.dtype | None = None,
+    scales_dtype: torch.dtype | None = None,
+    scales: int = 0,
 ) -> int:
-    """In bits: operation 4, probs' type 3, type 7, width 25, scales' type 7, their width 18."""
-    probs_code = 0 if probs is None else TYPE_CODES[probs.dtype] + 1
-    signature = operation | probs_code << 4 | TYPE_CODES[rows.dtype] << 7 | rows.shape[1] << 14
-    if scales is None:
-        return signature
-    return signature | TYPE_CODES[scales.dtype] + 1 << 39 | scales.shape[1] << 46
+    """In bits: operation 4, probs' type 3, type 7, hidden 25, scales' type 7, their number 18."""
+    probs_code, scales_code = (
+        0 if each is None else ELEMENT_TYPES[each].code + 1 for each in (probs_dtype, scales_dtype)
+    )
+    values = ELEMENT_TYPES[dtype].code << 7 | hidden << 14
+    return operation | probs_code << 4 | values | scales_code << 39 | scales << 46
 
 
 def sign_plan(is_static: bool, max_tokens: int, top_k: int) -> int:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterable
 
-from .config import Settings
+from .config import Config
 from .errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError, name_ranks
-from .limits import MAX_NODE_SIZE
+from .limits import MAX_LOCAL_RANKS
 from .signature import describe
 
-HEALTHY, TIMEOUT, MISMATCH, RAIL_MISMATCH, ABANDONED = range(5)
+HEALTHY, TIMEOUT, MISMATCH, RAIL_MISMATCH, ABORTED = range(5)
 
 
 class RankSet(ctypes.Structure):
-    _fields_ = (("words", ctypes.c_uint32 * (MAX_NODE_SIZE // 32)),)
+    _fields_ = (("words", ctypes.c_uint32 * (MAX_LOCAL_RANKS // 32)),)
 
     @classmethod
     def of(cls, ranks: Iterable[int]) -> RankSet:
@@ -24,23 +24,23 @@ class RankSet(ctypes.Structure):
         return result
 
     def ranks(self) -> list[int]:
-        return [rank for rank in range(MAX_NODE_SIZE) if self.words[rank // 32] >> rank % 32 & 1]
+        return [rank for rank in range(MAX_LOCAL_RANKS) if self.words[rank // 32] >> rank % 32 & 1]
 
 
-class Failure(ctypes.Structure):
-    """Mirrors `Failure` in csrc/kernels/barrier.h, which describes the fields."""
+class Status(ctypes.Structure):
+    """Mirrors `Status` in csrc/kernels/barrier.h, which describes the fields."""
 
     _fields_ = (
-        ("kind", ctypes.c_int64),
+        ("failure", ctypes.c_int64),
         ("peer", ctypes.c_int64),
         ("signature", ctypes.c_uint64),
         ("plan", ctypes.c_uint64),
         ("peer_signature", ctypes.c_uint64),
         ("peer_plan", ctypes.c_uint64),
         ("missing", RankSet),
-        ("abandon", ctypes.c_uint64),
+        ("abort", ctypes.c_uint64),
         ("operations", ctypes.c_uint64),
-        ("pulse", ctypes.c_uint64),
+        ("heartbeat", ctypes.c_uint64),
         ("interrupts", ctypes.c_uint64),
         ("interrupts_seen", ctypes.c_uint64),
     )
@@ -48,10 +48,10 @@ class Failure(ctypes.Structure):
     def count_interrupts(self) -> int:
         return ctypes.c_uint64.from_address(self.interrupts).value if self.interrupts else 0
 
-    def error(self, settings: Settings) -> HybridEPError:
+    def error(self, config: Config) -> HybridEPError:
         """For a group of one node. Among several, a node's view is too narrow to lay blame."""
-        rank, timeout, operation = settings.rank, settings.timeout, describe(self.signature)
-        if self.kind == TIMEOUT:
+        rank, timeout, operation = config.rank, config.timeout, describe(self.signature)
+        if self.failure == TIMEOUT:
             missing = self.missing.ranks()
             if missing == [self.peer]:
                 return PeerTimeout(
@@ -69,18 +69,18 @@ class Failure(ctypes.Structure):
                 "skipped call, or raise `timeout` if it is only slow.",
                 missing,
             )
-        return self.mismatch(settings) or HybridEPError(
+        return self.mismatch(config) or HybridEPError(
             f"{operation}: rank {rank} left the group in the middle of it."
         )
 
-    def mismatch(self, settings: Settings) -> RankMismatch | None:
-        if self.kind == MISMATCH:
-            peer = settings.node * settings.node_size + self.peer
-        elif self.kind == RAIL_MISMATCH:
-            peer = self.peer * settings.node_size + settings.position
+    def mismatch(self, config: Config) -> RankMismatch | None:
+        if self.failure == MISMATCH:
+            peer = config.node * config.local_ranks + self.peer
+        elif self.failure == RAIL_MISMATCH:
+            peer = self.peer * config.local_ranks + config.local_rank
         else:
             return None
-        rank, operation = settings.rank, describe(self.signature)
+        rank, operation = config.rank, describe(self.signature)
         if self.signature != self.peer_signature:
             return RankMismatch(
                 f"rank {rank} called {operation}, but rank {peer} called "
@@ -97,23 +97,23 @@ class Failure(ctypes.Structure):
 class Misrouting(ctypes.Structure):
     """Mirrors `Misrouting` in csrc/kernels/plan.h: what static plans have dropped of a routing."""
 
-    _fields_ = (("bad_id", ctypes.c_int64), ("width", ctypes.c_int64))
+    _fields_ = (("bad_id", ctypes.c_int64), ("top_k", ctypes.c_int64))
 
-    def raise_once(self, settings: Settings) -> None:
-        bad_id, width = self.bad_id, self.width
+    def raise_once(self, config: Config, top_k: int) -> None:
+        bad_id, routes = self.bad_id, self.top_k
         ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
         if bad_id:
-            error = bad_id_error(settings.rank, bad_id, settings)
+            error = bad_id_error(config.rank, bad_id, config)
             raise RoutingError(f"{error} A static plan has dropped that route.")
-        if width:
+        if routes:
             raise RoutingError(
-                f"rank {settings.rank} routed a token to {width} experts, and a static plan kept "
-                f"only the first {settings.top_k}. Build the buffer with a larger top_k."
+                f"rank {config.rank} routed a token to {routes} experts, and a static plan kept "
+                f"only the first {top_k}. Build the buffer with a larger top_k, or reserve() one."
             )
 
 
-def bad_id_error(rank: int, bad_id: int, settings: Settings) -> RoutingError:
+def bad_id_error(rank: int, bad_id: int, config: Config) -> RoutingError:
     return RoutingError(
         f"rank {rank} routed a token to expert {bad_id}, but ids must be from 0 to "
-        f"{settings.num_experts - 1}, or -1 for no expert."
+        f"{config.num_experts - 1}, or -1 for no expert."
     )

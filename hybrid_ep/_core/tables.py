@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .layout import Banks, Layout
-from .rounds import Round
+from .layout import Layout, Round
 
 
 class Request(NamedTuple):
@@ -18,17 +17,10 @@ class Request(NamedTuple):
     columns: int
     is_map: int
     pad_multiple: int
-    rows: int = -1  # of a static plan
+    static_rows: int = -1  # -1 for an exact plan
     expert_capacity: int = -1
     zero_unused: int = 0
-
-    @property
-    def is_static(self) -> bool:
-        return self.rows >= 0
-
-    @property
-    def routing_shape(self) -> tuple[int, int]:
-        return self.tokens, self.columns
+    reservation: int = 0  # which of the buffer's static layouts a static plan keeps to
 
 
 class Counts(NamedTuple):
@@ -40,8 +32,8 @@ class Counts(NamedTuple):
     overflowed: Tensor | None  # None for an exact plan
 
 
-class Demand(NamedTuple):
-    """What a routing asks for."""
+class RequiredSize(NamedTuple):
+    """What a routing asks of the window, and whether it is valid."""
 
     tokens: int
     top_k: int
@@ -51,15 +43,12 @@ class Demand(NamedTuple):
 
 @dataclass(slots=True)
 class Tables:
-    """Each back end adds the index tables that its movers read."""
+    """A plan, as the protocol and the back ends see it."""
 
     request: Request
     layout: Layout
     num_rows: int
+    indices: Any  # the back end's index tables, which its movers read
+    counts: Counts = field(init=False)  # not of a plan that was unpacked
     split_sizes: list[int] = field(init=False)  # of an exact plan only
-    rounds: list[Round] = field(init=False)  # among several nodes only
-
-    @property
-    def banks(self) -> Banks:
-        assert self.layout.banks is not None
-        return self.layout.banks
+    rounds: list[Round] = field(init=False)  # between nodes only

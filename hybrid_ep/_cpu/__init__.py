@@ -1,5 +1,1 @@
 """The CPU back end: the same protocol over shared memory, for tests and debugging."""
-
-from .backend import CpuBackend
-
-__all__ = ["CpuBackend"]

@@ -1,112 +1,226 @@
-"""Each phase of an exchange within one node."""
+"""The steps that move rows, within one node or for one round between nodes."""
 
 from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.config import Settings
-from .._core.layout import window_pitch
-from .._core.payload import Cargo
-from .._core.status import Failure
+from .._core.config import Config
+from .._core.layout import Round
+from .._core.payload import Payload, Reduction, ScaleColumns, row_bytes
+from .._core.status import Status
+from .._core.tables import Tables
 from .._transport.windows import Windows
 from . import rows as move
-from .counters import Metered, mover
+from .internode_planner import buffer_order
+from .layout import Header, slot_pitch
 from .memory import view
-from .payload import load, loaded, poison_cargo_if_failed, unload, zero_idle_rows
-from .rows import INTEGERS, bits, poison_if_failed
-from .tables import CpuTables
+from .payload import has_scales, load, loaded, poison_results, unload, zero_idle_rows
+from .rows import INTEGERS, bits
+from .tables import Arrivals
 
 
-class CpuMovers(Metered):
-    def __init__(self, settings: Settings, windows: Windows, failure: Failure) -> None:
-        super().__init__(settings, windows)
-        self._rank = settings.rank
+class Sender(NamedTuple):
+    """A rank of the node: its routes to this rank in one hop, and its window, all as bytes."""
+
+    arrivals: Arrivals
+    tokens: Tensor
+    probs: Tensor  # a row for each token, which ends with its probs
+    slots: Tensor
+
+
+class Part(NamedTuple):
+    """Some of this rank's own tokens, and the rows of its window that carry them."""
+
+    tokens: Tensor | slice
+    routing_indices: Tensor  # [tokens, top_k], or -1 for a route that these rows do not carry
+    rows: Tensor
+    probs: Tensor
+
+
+class CpuMovers:
+    def __init__(self, config: Config, windows: Windows, status: Status) -> None:
+        self.before_step: Callable[[str], object] | None = None
+        self._config = config
+        self._own = config.local_rank
         self._windows = windows
-        self._failure = failure
+        self._status = status
+        self._counters = Header.from_address(windows.address(self._own)).counters
 
-    @mover
-    def stage(self, tables: CpuTables, cargo: Cargo) -> None:
-        if self._failure.kind:
-            return
-        tokens, probs = len(cargo.x), cargo.probs
-        if cargo.has_scales or not cargo.in_place:
-            load(cargo, slice(None), self._staged(self._rank, tables, cargo)[:tokens])
-        if probs is not None:
-            staged = bits(probs)[tables.cells.clamp(min=0)]
-            self._scalars(self._rank, tables, probs)[:tokens, : staged.shape[1]] = staged
+    def announce(self, name: str) -> None:
+        if self.before_step:
+            self.before_step(name)
 
-    @mover
-    def pull(self, tables: CpuTables, cargo: Cargo) -> None:
-        if poison_cargo_if_failed(cargo, self._failure):
-            return
-        zero_idle_rows(cargo, tables)
-        self._delivered(tables, cargo)
-        probs, row_probs = cargo.probs, cargo.row_probs
-        for source, routes in enumerate(tables.arrivals):
-            arrivals, own = routes.kept(), source == self._rank
-            unload(cargo, loaded(cargo) if own else self._staged(source, tables, cargo), arrivals)
-            if probs is None or row_probs is None:
-                continue
-            at = (arrivals.tokens, arrivals.columns)
-            if own:
-                bits(row_probs)[arrivals.rows] = bits(probs)[tables.cells[at]]
-            else:
-                bits(row_probs)[arrivals.rows] = self._scalars(source, tables, probs)[at]
+    def stage(
+        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
+    ) -> None:
+        with self._step("stage") as healthy:
+            for part in self._parts(tables, this, pitch, payload) if healthy else ():
+                if self._config.ranks > 1 and (has_scales(payload) or not payload.in_place):
+                    load(payload, part.tokens, part.rows)
+                if (probs := payload.probs) is not None:
+                    staged = bits(probs)[part.routing_indices.clamp(min=0)]
+                    _probs_in(part.probs, tables, probs)[:, : staged.shape[1]] = staged
 
-    @mover
+    def pull(
+        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
+    ) -> None:
+        with self._step("pull") as healthy:
+            if not healthy:
+                return poison_results(payload)
+            if this is None or this.number == 0:
+                zero_idle_rows(payload, tables.indices)
+                self._count_dispatch(tables, payload)
+            for local_rank in range(self._config.local_ranks):
+                sender = self._sender(local_rank, tables, this, pitch, payload)
+                # In one node, a rank's own tokens bypass the window.
+                bypass = this is None and local_rank == self._own
+                arrivals = sender.arrivals.kept()
+                unload(payload, loaded(payload) if bypass else sender.tokens, arrivals)
+                if (row_probs := payload.row_probs) is not None:
+                    probs = _probs_in(sender.probs, tables, row_probs)
+                    bits(row_probs)[arrivals.rows] = probs[arrivals.tokens, arrivals.columns]
+
     def push(
-        self, tables: CpuTables, rows: Tensor, weights: Tensor | None, row_probs: Tensor | None
+        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
     ) -> None:
-        if self._failure.kind:
-            return
-        for source, arrivals in enumerate(tables.arrivals):
-            if source == self._rank:
-                continue
-            move.push(rows, weights, arrivals, self._slots(source, tables, rows))
-            if row_probs is not None:
-                scalars = self._scalars(source, tables, row_probs)
-                scalars[arrivals.tokens, arrivals.columns] = move.returned_probs(
-                    row_probs, arrivals
-                )
+        rows, _, weights, row_probs, _ = reduction
+        with self._step("push") as healthy:
+            for local_rank in range(self._config.local_ranks if healthy else 0):
+                arrivals, _, probs, slots = self._sender(local_rank, tables, this, pitch, rows)
+                if local_rank != self._own:
+                    move.push(rows, weights, arrivals, _rows_in(slots, rows))
+                if row_probs is not None:
+                    returned = move.returned_probs(row_probs, arrivals)
+                    _probs_in(probs, tables, row_probs)[arrivals.tokens, arrivals.columns] = (
+                        returned
+                    )
 
-    @mover
     def sum_slots(
-        self,
-        tables: CpuTables,
-        rows: Tensor,
-        weights: Tensor | None,
-        row_probs: Tensor | None,
-        y: Tensor,
-        probs: Tensor | None,
+        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
     ) -> None:
-        if poison_if_failed(self._failure, y, probs):
+        rows, y, weights, _, probs = reduction
+        sizes, used = tables.layout.sizes, tables.indices.slots_used
+        with self._step("sum_slots") as healthy:
+            if not healthy:
+                return move.poison(y, probs)
+            own = self._sender(self._own, tables, this, pitch, rows)
+            if this is None:
+                self._return_probs(tables, probs, self._parts(tables, None, 0, rows))
+                self._counters.calls += 1
+            else:
+                y = _rows_in(own.tokens[: this.forwarded], rows)
+                used = used[this.number * sizes.rounds.span :][: this.forwarded]
+            slots = _rows_in(own.slots, rows)
+            move.sum_slots(rows, weights, own.arrivals, slots, used, sizes.slots_per_token, y)
+
+    def sum_nodes(self, tables: Tables, reduction: Reduction, this: Round, pitch: int) -> None:
+        y, probs, first = reduction.y, reduction.probs, this.first_token
+        with self._step("sum_nodes") as healthy:
+            if not healthy:
+                return move.poison(y, probs)
+            self._counters.calls += this.last
+            parts, sums = self._parts(tables, this, pitch, y), move.new_sums(this.tokens, y)
+            for tokens, _, rows, _ in parts:
+                assert isinstance(tokens, Tensor)
+                every_row = torch.arange(len(tokens), device="cpu")
+                move.add_rows(sums, tokens - first, _rows_in(rows, y), every_row, None)
+            y[first : first + this.tokens] = sums
+            self._return_probs(tables, probs, parts, clear=this.number == 0)
+
+    def transfer_offsets(self, tables: Tables, this: Round, pitch: int) -> tuple[int, int]:
+        start, buffer_rows = tables.layout.offsets.staged, tables.layout.sizes.rounds.buffer_rows
+        receive_row = this.number % 2 * buffer_rows
+        send_row = receive_row + 2 * buffer_rows
+        return start + send_row * pitch, start + (receive_row + this.own) * pitch
+
+    @contextlib.contextmanager
+    def _step(self, name: str) -> Iterator[bool]:
+        """Times it, and hides it from autograd. Gives whether the buffer is still healthy."""
+        self.announce(name)
+        start, counters = time.monotonic_ns(), self._counters
+        with torch.no_grad():
+            yield not self._status.failure
+        counters.stepped = time.monotonic_ns()
+        counters.mover_ns += counters.stepped - start
+
+    def _count_dispatch(self, tables: Tables, payload: Payload) -> None:
+        if not isinstance(payload.form, ScaleColumns):
+            self._counters.calls += 1
+            real_rows = tables.num_rows - len(tables.indices.idle_rows)
+            self._counters.rows_received += real_rows * payload.is_forward
+
+    def _return_probs(
+        self, tables: Tables, probs: Tensor | None, parts: list[Part], clear: bool = True
+    ) -> None:
+        if probs is None:
             return
-        self._counters.calls += 1
-        own, slots = tables.arrivals[self._rank], self._slots(self._rank, tables, rows)
-        slots_per_token = tables.layout.slots_per_token
-        move.sum_slots(rows, weights, own, slots, tables.slots_used, slots_per_token, y)
-        if probs is None or row_probs is None:
-            return
-        tokens, width = tables.cells.shape
-        by_route = self._scalars(self._rank, tables, probs)[:tokens, :width].clone()
-        by_route[own.tokens, own.columns] = move.returned_probs(row_probs, own)
-        routed = tables.cells >= 0
-        bits(probs).zero_()[tables.cells[routed]] = by_route[routed]
+        if clear:
+            bits(probs).zero_()
+        for part in parts:
+            routed = part.routing_indices >= 0
+            returned = _probs_in(part.probs, tables, probs)[:, : routed.shape[1]]
+            bits(probs)[part.routing_indices[routed]] = returned[routed]
 
-    def _staged(self, rank: int, tables: CpuTables, cargo: Cargo) -> Tensor:
-        offset, pitch = cargo.staging(tables.layout)
-        return view(
-            self._windows.address(rank, offset), torch.uint8, tables.layout.max_tokens, pitch
-        )
+    def _sender(
+        self,
+        local_rank: int,
+        tables: Tables,
+        this: Round | None,
+        pitch: int,
+        moved: Payload | Tensor,
+    ) -> Sender:
+        sizes, offsets = tables.layout.sizes, tables.layout.offsets
+        arrivals: Arrivals = tables.indices.arrivals[local_rank]
 
-    def _slots(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:
-        count = tables.layout.max_tokens * tables.layout.slots_per_token
-        pitch = window_pitch(like.shape[1] * like.itemsize) // like.itemsize
-        address = self._windows.address(rank, tables.layout.slots_offset)
-        return view(address, like.dtype, count, pitch)[:, : like.shape[1]]
+        def rows_at(offset: int, count: int, pitch: int) -> Tensor:
+            return view(self._windows.address(local_rank, offset), torch.uint8, count, pitch)
 
-    def _scalars(self, rank: int, tables: CpuTables, like: Tensor) -> Tensor:
-        layout = tables.layout
-        address = self._windows.address(rank, layout.scalars_offset)
-        return view(address, INTEGERS[like.itemsize], layout.max_tokens, layout.top_k)
+        if this is not None:
+            span, buffer_nbytes = sizes.rounds.span, sizes.rounds.buffer_rows * pitch
+            tokens = rows_at(offsets.staged + this.number % 2 * buffer_nbytes, span, pitch)
+            slots = rows_at(offsets.staged + 4 * buffer_nbytes, span * sizes.slots_per_token, pitch)
+            first = this.number * span
+            arrivals = arrivals.between(first, first + span, sizes.slots_per_token)
+            return Sender(arrivals, tokens, tokens, slots)
+        pitch = row_bytes(moved) if isinstance(moved, Tensor) else moved.token_bytes
+        slots = rows_at(offsets.slots, sizes.max_tokens * sizes.slots_per_token, slot_pitch(pitch))
+        # Tokens with scales are staged in the slots, since `x` may be the zero-copy input.
+        in_slots = isinstance(moved, Payload) and has_scales(moved)
+        tokens = slots if in_slots else rows_at(offsets.staged, sizes.max_tokens, pitch)
+        probs = rows_at(offsets.probs, sizes.max_tokens, 8 * sizes.top_k)
+        return Sender(arrivals, tokens, probs, slots)
+
+    def _parts(
+        self, tables: Tables, this: Round | None, pitch: int, moved: Payload | Tensor
+    ) -> list[Part]:
+        """In one node, all the tokens. In a round, those that go to each node."""
+        own = self._sender(self._own, tables, this, pitch, moved)
+        if this is None:
+            every = slice(tables.request.tokens)
+            return [
+                Part(every, tables.indices.routing_indices, own.tokens[every], own.probs[every])
+            ]
+        indices, nodes, goes_to = (table[this.number] for table in tables.indices.departures)
+        address = self._windows.address(self._own, self.transfer_offsets(tables, this, pitch)[0])
+        send_buffer = view(address, torch.uint8, sum(this.sent), pitch).split(this.sent)
+        parts = []
+        for node in buffer_order(self._config):
+            (tokens,) = goes_to[:, node].nonzero(as_tuple=True)
+            rows = (own.tokens if node == self._config.node else send_buffer[node])[: len(tokens)]
+            carried = indices[tokens].where(nodes[tokens] == node, -1)
+            parts.append(Part(this.first_token + tokens, carried, rows, rows))
+        return parts
+
+
+def _rows_in(window: Tensor, like: Tensor) -> Tensor:
+    return move.typed(window, like.dtype)[:, : like.shape[1]]
+
+
+def _probs_in(window: Tensor, tables: Tables, like: Tensor) -> Tensor:
+    return move.typed(window, INTEGERS[like.itemsize])[:, -tables.layout.sizes.top_k :]

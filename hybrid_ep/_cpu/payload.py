@@ -1,4 +1,4 @@
-"""Loading a cargo's tokens into the form in which they travel, and unloading them into rows."""
+"""Loading a payload's tokens into the form in which they travel, and unloading them into rows."""
 
 from __future__ import annotations
 
@@ -6,69 +6,79 @@ import torch
 from torch import Tensor
 
 from .._core.layout import scales_offset
-from .._core.payload import Cargo
-from .._core.status import Failure
+from .._core.payload import Fp8, Payload, ScaleColumns, Scaled, Weighted, row_bytes
 from . import fp8
 from . import rows as move
 from .memory import prefer_huge_pages
-from .rows import as_bytes, bits, poison_if_failed
-from .tables import Arrivals, CpuTables
+from .rows import as_bytes, bits
+from .tables import Arrivals, CpuIndices
 
 
-def load(cargo: Cargo, tokens: Tensor | slice, wire: Tensor) -> None:
+def has_scales(payload: Payload) -> bool:
+    return isinstance(payload.form, Fp8 | Scaled)
+
+
+def load(payload: Payload, tokens: Tensor | slice, wire: Tensor) -> None:
     """`wire` is bytes, with a row for each of the tokens."""
-    values, scales = _parts(cargo, wire)
-    if cargo.quantises:
-        for part, quantised in zip((values, scales), fp8.quantise(cargo.x[tokens]), strict=True):
+    values, scales = _parts(payload, wire)
+    if isinstance(payload.form, Fp8):
+        for part, quantised in zip((values, scales), fp8.quantise(payload.x[tokens]), strict=True):
             part.copy_(as_bytes(quantised))
         return
-    move.gather(as_bytes(cargo.x), tokens, values)
-    if cargo.scales is not None:
-        move.gather(as_bytes(cargo.scales), tokens, scales)
+    move.gather(as_bytes(payload.x), tokens, values)
+    if isinstance(payload.form, Scaled):
+        move.gather(as_bytes(payload.form.scales), tokens, scales)
 
 
-def loaded(cargo: Cargo) -> Tensor:
+def loaded(payload: Payload) -> Tensor:
     """All of this rank's tokens, outside any window."""
-    if not cargo.has_scales:
-        return as_bytes(cargo.x)
-    wire = cargo.x.new_empty((len(cargo.x), cargo.token_bytes), dtype=torch.uint8)
-    load(cargo, slice(None), wire)
+    if not has_scales(payload):
+        return as_bytes(payload.x)
+    wire = payload.x.new_empty((len(payload.x), payload.token_bytes), dtype=torch.uint8)
+    load(payload, slice(None), wire)
     return wire
 
 
-def poison_cargo_if_failed(cargo: Cargo, failure: Failure) -> bool:
-    return poison_if_failed(failure, cargo.rows, cargo.row_scales, cargo.row_probs, cargo.dots)
+def poison_results(payload: Payload) -> None:
+    form = payload.form
+    all_scales = form.row_scales if isinstance(form, ScaleColumns) else _row_scales(payload)
+    move.poison(payload.rows, all_scales, _row_scalars(payload))
 
 
-def zero_idle_rows(cargo: Cargo, tables: CpuTables) -> None:
-    prefer_huge_pages(cargo.rows)
-    for matrix in (cargo.rows, cargo.row_scales):
+def zero_idle_rows(payload: Payload, indices: CpuIndices) -> None:
+    prefer_huge_pages(payload.rows)
+    for matrix in (payload.rows, _row_scales(payload)):
         if matrix is not None:
-            as_bytes(matrix)[tables.zero_rows] = 0
-    for scalars in (cargo.row_probs, cargo.dots):
-        if scalars is not None:
-            bits(scalars)[tables.idle_rows] = 0
+            as_bytes(matrix)[indices.zero_rows] = 0
+    if (scalars := _row_scalars(payload)) is not None:
+        bits(scalars)[indices.idle_rows] = 0
 
 
-def unload(cargo: Cargo, wire: Tensor, arrivals: Arrivals) -> None:
+def unload(payload: Payload, wire: Tensor, arrivals: Arrivals) -> None:
     """None of the arrivals was dropped."""
-    values, scales = _parts(cargo, wire)
+    (values, scales), form, rows = _parts(payload, wire), payload.form, payload.rows
     if not len(arrivals.rows):
         return
-    if cargo.weights is not None:
-        move.scatter_weighted(
-            values, arrivals, cargo.weights, cargo.rows, cargo.saved_rows, cargo.dots
-        )
-    elif cargo.quantises and cargo.row_scales is None:
+    if isinstance(form, Weighted):
+        move.scatter_weighted(values, arrivals, form.weights, rows, form.saved_rows, form.dots)
+    elif isinstance(form, Fp8) and form.row_scales is None:
         values = move.typed(values[arrivals.tokens], torch.float8_e4m3fn)
         scales = move.typed(scales[arrivals.tokens], torch.float32)
-        cargo.rows[arrivals.rows] = fp8.restore(values, scales).to(cargo.rows.dtype)
+        rows[arrivals.rows] = fp8.restore(values, scales).to(rows.dtype)
     else:
-        move.scatter(values, arrivals, as_bytes(cargo.rows))
-        if cargo.row_scales is not None:
-            move.scatter(scales, arrivals, as_bytes(cargo.row_scales))
+        move.scatter(values, arrivals, as_bytes(rows))
+        if (row_scales := _row_scales(payload)) is not None:
+            move.scatter(scales, arrivals, as_bytes(row_scales))
 
 
-def _parts(cargo: Cargo, wire: Tensor) -> tuple[Tensor, Tensor]:
-    values = cargo.value_bytes
-    return wire[:, :values], wire[:, scales_offset(values) : cargo.token_bytes]
+def _row_scales(payload: Payload) -> Tensor | None:
+    return payload.form.row_scales if isinstance(payload.form, Fp8 | Scaled) else None
+
+
+def _row_scalars(payload: Payload) -> Tensor | None:
+    return payload.form.dots if isinstance(payload.form, Weighted) else payload.row_probs
+
+
+def _parts(payload: Payload, wire: Tensor) -> tuple[Tensor, Tensor]:
+    values = payload.x.shape[1] if isinstance(payload.form, Fp8) else row_bytes(payload.x)
+    return wire[:, :values], wire[:, scales_offset(values) : payload.token_bytes]

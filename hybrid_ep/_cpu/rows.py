@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._core.dtypes import poison_byte
-from .._core.status import Failure
+from .._core.dtypes import ELEMENT_TYPES
 from .tables import Arrivals
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,13 +32,11 @@ def typed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return matrix.view(dtype) if matrix.numel() else matrix.to(dtype)
 
 
-def poison_if_failed(failure: Failure, *results: Tensor | None) -> bool:
-    if not failure.kind:
-        return False
+def poison(*results: Tensor | None) -> None:
     for result in results:
         if result is not None:
-            as_bytes(result if result.dim() == 2 else result[None]).fill_(poison_byte(result.dtype))
-    return True
+            matrix = result if result.dim() == 2 else result[None]
+            as_bytes(matrix).fill_(ELEMENT_TYPES[result.dtype].poison)
 
 
 def gather(matrix: Tensor, chosen: Tensor | slice, out: Tensor) -> None:
@@ -83,16 +80,16 @@ def add_rows(
     """sums[into] += rows[chosen] * weights[chosen], in order. A row of -1 adds nothing."""
     into, chosen = into[chosen >= 0], chosen[chosen >= 0]
     for piece in _pieces(len(chosen), rows):
-        terms = widen(rows.index_select(0, chosen[piece]))
+        sources = widen(rows.index_select(0, chosen[piece]))
         if weights is not None:
-            terms *= weights[chosen[piece], None].to(terms.dtype)
-        sums.index_add_(0, into[piece], terms)
+            sources *= weights[chosen[piece], None].to(sources.dtype)
+        sums.index_add_(0, into[piece], sources)
 
 
 def push(rows: Tensor, weights: Tensor | None, arrivals: Arrivals, slots: Tensor) -> None:
-    used, visit = arrivals.slots.unique_consecutive(return_inverse=True)
+    used, token = arrivals.slots.unique_consecutive(return_inverse=True)
     sums = new_sums(len(used), rows)
-    add_rows(sums, visit, rows, arrivals.rows, weights)
+    add_rows(sums, token, rows, arrivals.rows, weights)
     slots[used] = sums.to(rows.dtype)
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.tables import Demand, Tables
+from .._core.tables import RequiredSize
 
-_NOTHING = Demand(0, 0, -1, 0)
+_NOTHING = RequiredSize(0, 0, -1, 0)
 
 
 class Arrivals(NamedTuple):
@@ -18,7 +18,7 @@ class Arrivals(NamedTuple):
 
     tokens: Tensor
     columns: Tensor
-    slots: Tensor  # at the source; the same for all of a token's routes
+    slots: Tensor  # at the sender; the same for all of a token's routes
     blocks: Tensor  # local expert * ranks + the token's own rank: the order of the rows
     rows: Tensor  # -1 if dropped
 
@@ -36,19 +36,18 @@ class Arrivals(NamedTuple):
 class Departures(NamedTuple):
     """This rank's tokens, padded with unrouted ones to [rounds, round_tokens]."""
 
-    cells: Tensor  # [..., top_k]
+    routing_indices: Tensor  # [..., top_k]
     nodes: Tensor  # [..., top_k]: each route's node, or -1
-    visits: Tensor  # [..., nodes]
+    goes_to: Tensor  # [..., nodes]: whether the token does
 
 
 @dataclass(slots=True)
-class CpuTables(Tables):
+class CpuIndices:
     identity: int = 0
-    own_demand: Demand = _NOTHING
-    demand: Demand = _NOTHING  # the group's
-    cells: Tensor = field(init=False)  # [tokens, width]: each route's element of the routing, or -1
+    own_required: RequiredSize = _NOTHING
+    routing_indices: Tensor = field(init=False)  # [tokens, top_k], as in `Routes`
     targets: Tensor = field(init=False)  # what this rank published
-    arrivals: list[Arrivals] = field(default_factory=list)  # by position in the node
+    arrivals: list[Arrivals] = field(default_factory=list)  # by local rank
     idle_rows: Tensor = field(init=False)  # padding, and unused ones
     zero_rows: Tensor = field(init=False)
     slots_used: Tensor = field(init=False)  # by each published token

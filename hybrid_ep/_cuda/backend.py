@@ -1,147 +1,283 @@
-"""The CUDA back end's parts, and the order of its operations across streams."""
+"""The CUDA back end. It allocates with torch, and csrc/host/backend.cpp does the rest."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import functools
 import math
 import os
+import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import _C
-from .._core.config import Settings
-from .._core.errors import HybridEPError
-from .._core.status import Failure, Misrouting
+from .._core.config import Config
+from .._core.errors import CaptureError, HybridEPError
+from .._core.layout import Layout, WindowSizes
+from .._core.payload import Payload, Reduction
+from .._core.status import Misrouting, Status
+from .._core.tables import Counts, Request, RequiredSize, Tables
+from .._core.torch_private import current_stream_handle
 from .._transport.windows import Windows
-from . import interrupts
-from .allocator import Allocators
-from .barrier import CudaBarrier
-from .movers import CudaMovers
-from .planner import CudaPlanner
-from .rail_movers import CudaRailMovers
-from .rail_planner import CudaRailPlanner
-from .structs import Guards
-from .tables import CudaTables
-
-_ALL_INTERRUPTS = 2**64 - 1
-
-Handle = TypeVar("Handle")
+from .memory import Memory
+from .tables import CudaIndices, TableSpace, static_space, table_words
 
 
 class CudaBackend:
-    def __init__(self, settings: Settings, windows: Windows) -> None:
-        self._device, self._nodes = settings.device, settings.nodes
+    def __init__(self, config: Config, windows: Windows) -> None:
         self.windows = windows
-        self.allocator = Allocators(settings).choose
-        with _starting_on(self._device):
-            # From torch's pool: freeing pinned memory ourselves would wait for the device.
-            nbytes = ctypes.sizeof(Failure) + ctypes.sizeof(Misrouting)
-            self._pinned = torch.zeros(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-            # With peers a mover follows a barrier, and must hold no SM while that waits.
-            early = settings.ranks == 1 and settings.num_sms is None
-            self.queue = queue = _C.Queue(self._device.index, _choose_sms(settings), early)
-            self.end = queue.end
-            self.failure = Failure.from_address(self._pinned.data_ptr())
-            self.misrouting = Misrouting.from_address(
-                self._pinned.data_ptr() + ctypes.sizeof(Failure)
+        self._config = config
+        self._device_index = config.device.index
+        self._local_experts = config.local_experts
+        self._captured_nbytes = 0  # the end of what graphs have sent from the window
+        self._last_space = self._likely_space = TableSpace(0, 0)  # of exact plans
+        self._round_counts = torch.empty(0, device="cpu")  # pinned, once an exact plan needs it
+        with _starting_on(config.device):
+            # `new_empty` on these is the quickest way to allocate.
+            self._int32, self._int64, self._bool = (
+                torch.empty(0, dtype=dtype, device=config.device)
+                for dtype in (torch.int32, torch.int64, torch.bool)
             )
-            # The watchdog's threads hold the record, and may outlive the rest.
-            self.failure.memory = self._pinned
-            if settings.ranks > 1:
-                self.failure.interrupts = interrupts.count_address()
-            self._interruptible = bool(self.failure.interrupts)
-            self.barrier = CudaBarrier(settings, queue, windows, self.failure)
-            self.planner = CudaPlanner(settings, queue, windows, self.failure, self.misrouting)
-            self.guards = Guards(settings, windows)
-            self.movers = CudaMovers(settings, queue, windows, self.guards)
-            self.rail_planner = CudaRailPlanner(settings, queue, self.planner)
-            self.rail_movers = CudaRailMovers(settings, queue, windows, self.guards)
+            # From torch's pool: freeing pinned memory ourselves would wait for the device.
+            pinned = _pinned(_C.pinned_bytes(config), torch.uint8)
+            self.native = native = _C.Backend(
+                config,
+                device=self._device_index,
+                windows=windows.base,
+                pinned=pinned,
+                interrupts=_interrupt_count() if config.ranks > 1 else None,
+                sms=_choose_sms(config),
+                # With peers a mover follows a barrier, and must hold no SM while that waits.
+                pdl=config.ranks == 1 and config.num_sms is None,
+                on_wait=lambda: None,  # entering Python raises what is pending, such as Ctrl-C
+            )
+        self.barrier = self.movers = native
+        self.counters_offset = _C.COUNTERS_OFFSET
+        handshakes_nbytes = 2 * config.nodes * _C.HANDSHAKE_BYTES
+        self.handshakes = range(_C.HANDSHAKES_OFFSET, _C.HANDSHAKES_OFFSET + handshakes_nbytes)
+        self.status = Status.from_address(pinned.data_ptr() + _C.STATUS_OFFSET)
+        self.misrouting = Misrouting.from_address(pinned.data_ptr() + _C.MISROUTING_OFFSET)
+        self.status.memory = pinned  # the watchdog's threads hold the status, and may outlive us
 
     @staticmethod
-    def open_memory(device: torch.device) -> _C.Memory:
+    def open_memory(device: torch.device) -> Memory:
         with _starting_on(device):
-            return _Memory(device.index)
+            return Memory(device.index)
 
-    @torch.inference_mode(False)
-    def view(self, address: int, nbytes: int) -> Tensor:
-        array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=self._device)
+    def place(self, sizes: WindowSizes) -> Layout:
+        offsets = _C.WindowLayout(self._config, sizes)
+        transfers = range(*offsets.transfers)
+        return Layout(
+            sizes, offsets.nbytes, offsets.staged, transfers, offsets.table_words, offsets
+        )
 
-    def begin(self, tables: CudaTables | None, host_waits: bool = False) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        if tables is None:
-            self.planner.stream = stream
-        elif tables.stream != stream:
-            # The plan may be dropped while this stream's kernels are still queued.
-            tables.record_stream(torch.cuda.current_stream(self._device))
-        if self.queue.begin(stream) and (objection := self._object_to_capture(tables, host_waits)):
-            self.queue.end()
-            raise HybridEPError(objection)
-        if self._interruptible:
-            # A job that calls again has chosen to go on. Replaying a graph would not say so.
-            seen = _ALL_INTERRUPTS if self.queue.was_captured else self.failure.count_interrupts()
-            self.failure.interrupts_seen = seen
-
-    def _object_to_capture(self, tables: CudaTables | None, host_waits: bool) -> str | None:
-        if host_waits:
-            return (
+    def new_tables(self, request: Request, layout: Layout) -> Tables:
+        stream, overflowed = current_stream_handle(self._device_index), None
+        if request.static_rows >= 0:
+            space = static_space(self._config, request, layout.sizes)
+            overflowed = self._bool.new_empty(())
+        elif self.native.is_capturing(stream):
+            raise CaptureError(
                 "An exact plan makes the host wait for the counts, so it cannot be captured in a "
                 "CUDA graph. Give plan() a capacity or an expert_capacity, or make the plan before "
                 "the capture."
             )
-        if tables is None:
-            return None
-        # NCCL registers a captured transfer's memory, and some versions take it for one allocation.
-        grown = tables.layout.banks and tables.layout.nbytes > self.windows.first_nbytes
-        if grown and _nccl_registers():
-            return (
-                "Between nodes, an exact plan made after the buffer has grown cannot be captured "
-                "safely. Build the buffer with enough max_tokens and top_k, or start the job "
-                "with NCCL_GRAPH_REGISTER=0."
-            )
-        return None
+        else:
+            # Whatever the host does after its wait leaves the device idle. So the tables are
+            # filled meanwhile, at about the size of recent plans, and again if that is too small.
+            space = self._likely_space = self._likely_space.after(self._last_space)
+        memory = self._int32.new_empty((table_words(request, layout, space),))
+        tables = Tables(request, layout, request.static_rows, CudaIndices([memory], space, stream))
+        experts, new_counts = (self._local_experts,), self._int64.new_empty
+        tables.counts = Counts(
+            new_counts(experts), new_counts(experts), self._int32.new_empty(experts), overflowed
+        )
+        return tables
 
-    def must_stay_mapped(self) -> bool:
-        return self._nodes > 1 and self.queue.was_captured and _nccl_registers()
+    def pack(self, tables: Tables) -> Tensor:
+        """A static plan's tables as one tensor, for a compiled graph to pass on."""
+        memory: Tensor = tables.indices.memories[0]
+        return memory
+
+    def packed_length(self, request: Request, layout: Layout) -> int:
+        """The compiler traces this, with symbols for sizes."""
+        return table_words(request, layout, static_space(self._config, request, layout.sizes))
+
+    def unpack(self, packed: Tensor, request: Request, layout: Layout) -> Tables:
+        indices = CudaIndices([packed], static_space(self._config, request, layout.sizes), None)
+        tables = Tables(request, layout, request.static_rows, indices)
+        self._place_tables(tables)
+        return tables
+
+    # The operations within a node.
+
+    def plan(self, signature: int, tables: Tables, routing: Tensor) -> RequiredSize | None:
+        """Returns what the group's routings need; a static plan learns nothing, and gives None."""
+        indices, is_static = tables.indices, tables.request.static_rows >= 0
+        indices.native = self.native.plan(
+            indices.stream,
+            signature,
+            tables.layout.offsets,
+            tables.request,
+            routing,
+            indices.memories[0],
+            indices.space,
+            tables.counts,
+            None if is_static else indices.allocate,
+        )
+        return None if is_static else self._read_counts(tables)
+
+    def dispatch(self, signature: int, tables: Tables, payload: Payload) -> None:
+        self.native.dispatch(self._stream_for(tables), signature, tables.indices.native, payload)
+
+    def combine(self, signature: int, tables: Tables, reduction: Reduction) -> None:
+        self.native.combine(self._stream_for(tables), signature, tables.indices.native, reduction)
+
+    def leave(self, signature: int) -> None:
+        with self.steps():
+            self.native.leave(signature)
+
+    def error(self) -> HybridEPError:
+        return self.status.error(self._config)
+
+    # The single steps, for the protocol between nodes.
+
+    @contextlib.contextmanager
+    def steps(self, tables: Tables | None = None) -> Iterator[None]:
+        """Around the steps of one operation, which runs after the one before on any stream."""
+        is_captured = self.native.begin(self._stream_for(tables))
+        try:
+            if is_captured and self._config.nodes > 1:
+                self._admit_to_graph(range(0) if tables is None else tables.layout.transfers)
+            yield
+        finally:
+            self.native.end()
+
+    def publish_routes(self, tables: Tables, routing: Tensor) -> None:
+        self.native.publish_routes(self._place_tables(tables), routing)
+
+    def split_routes(self, tables: Tables, routing: Tensor) -> Tensor:
+        """Sorts this rank's routes by node. Returns the routing metadata for each node."""
+        shape = (self._config.nodes, tables.layout.offsets.metadata_bytes)
+        metadata = routing.new_empty(shape, dtype=torch.uint8)
+        self.native.split_routes(self._place_tables(tables), routing, metadata)
+        return metadata
+
+    def join_routes(self, tables: Tables, sent: Tensor, received: Tensor) -> None:
+        """Publishes the rail's routes to the node, as if they were this rank's."""
+        sizes, is_static = tables.layout.sizes, tables.request.static_rows >= 0
+        if sizes.rounds.most > len(self._round_counts) and not is_static:
+            # The host has read the last exact plan's, so no kernel is writing the old ones.
+            self._round_counts = _pinned((sizes.rounds.most, 2, self._config.nodes), torch.int32)
+        routing = received.new_empty((sizes.routes // sizes.top_k, sizes.top_k), dtype=torch.int16)
+        counts = None if is_static else self._round_counts
+        self.native.join_routes(tables.indices.native, sent, received, routing, counts)
+
+    def complete_plan(self, tables: Tables) -> RequiredSize | None:
+        """Reads what the node has published, and fills the tables. Returns as `plan` does."""
+        self.native.complete_plan(tables.indices.native, tables.counts, tables.indices.allocate)
+        return None if tables.request.static_rows >= 0 else self._read_counts(tables)
+
+    def round_counts(self, tables: Tables) -> list[list[list[int]]]:
+        """After `complete_plan` of an exact plan: each round's tokens to and from each node."""
+        return self._round_counts[: tables.layout.sizes.rounds.most].tolist()
+
+    # Memory, and waiting for the device.
+
+    @torch.inference_mode(False)
+    def view(self, address: int, nbytes: int) -> Tensor:
+        """Mapped memory as bytes. It outlasts the caller's inference mode."""
+        array = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=array)
+        return torch.as_tensor(memory, device=self._config.device)
+
+    @property
+    def registered_nbytes(self) -> int:
+        """How much of the window, from its start, NCCL may hold on to."""
+        return self._captured_nbytes if _nccl_registers() else 0
 
     def wait_idle(self, seconds: float) -> bool:
-        deadline, pause = time.monotonic() + seconds, 1e-5
-        # Polling, so that Ctrl-C is heard.
-        while not self.queue.idle() or self._replaying():
+        """Waits for the operations launched outside graphs. False if the time ran out first."""
+        deadline, pause, status = time.monotonic() + seconds, 1e-5, self.status
+        # Polling, so that Ctrl-C is heard. Between nodes, a graph's operation needs the watchdog
+        # until its heartbeat stops.
+        while not self.native.idle() or (status.heartbeat and not (status.failure or status.abort)):
             if time.monotonic() > deadline:
                 return False
             time.sleep(pause)
             pause = min(2 * pause, 1e-3)
         return True
 
-    def _replaying(self) -> bool:
-        """Between nodes, a graph's operation needs the watchdog until it has finished."""
-        failure = self.failure
-        return bool(failure.pulse and not (failure.kind or failure.abandon))
-
     def drain(self, whole_device: bool = False) -> None:
+        """Waits for every operation so far, or for everyone's work."""
         self.wait_idle(math.inf)  # the barriers' own timeouts bound it
-        if whole_device or self.queue.was_captured:
+        if whole_device or self.native.was_captured:
             # A graph's replays pass no event of ours.
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self._config.device)
+
+    def _stream_for(self, tables: Tables | None) -> int:
+        stream = current_stream_handle(self._device_index)
+        if tables is not None and tables.indices.stream != stream:
+            # The plan may be dropped while this stream's kernels are still queued.
+            for memory in tables.indices.memories:
+                memory.record_stream(torch.cuda.current_stream(self._config.device))
+        return stream
+
+    def _place_tables(self, tables: Tables) -> _C.PlanTables:
+        indices: CudaIndices = tables.indices
+        indices.native = _C.PlanTables(
+            tables.layout.offsets, tables.request, indices.memories[0], indices.space
+        )
+        return indices.native
+
+    def _read_counts(self, tables: Tables) -> RequiredSize:
+        native: _C.PlanTables = tables.indices.native
+        tables.num_rows, tables.split_sizes = native.num_rows, native.split_sizes
+        if native.is_filled:
+            # Only now: a size that found no memory must not become the next guess.
+            self._last_space = TableSpace(tables.num_rows, native.tokens_received)
+        required = native.required
+        return RequiredSize(required.tokens, required.top_k, required.bad_rank, required.bad_id)
+
+    def _admit_to_graph(self, transfers: range) -> None:
+        """NCCL registers a captured transfer's memory; some versions take it for one allocation."""
+        if _nccl_registers() and not self.windows.is_one_allocation(transfers):
+            raise CaptureError(
+                "Between nodes, an exact plan made after the buffer has grown cannot be captured "
+                "safely. Build the buffer with enough max_tokens and top_k, reserve() them, or "
+                "start the job with NCCL_GRAPH_REGISTER=0."
+            )
+        self._captured_nbytes = max(self._captured_nbytes, self.handshakes.stop, transfers.stop)
 
 
 def _nccl_registers() -> bool:
     return os.environ.get("NCCL_GRAPH_REGISTER") != "0"
 
 
-def _choose_sms(settings: Settings) -> int:
-    available: int = torch.cuda.get_device_properties(settings.device).multi_processor_count
+def _choose_sms(config: Config) -> int:
+    available: int = torch.cuda.get_device_properties(config.device).multi_processor_count
     # A mover takes all of an SM's shared memory, and NCCL's kernels have to run beside it.
-    return min(
-        available, settings.num_sms or (available if settings.nodes == 1 else available // 2)
-    )
+    return min(available, config.num_sms or (available if config.nodes == 1 else available // 2))
+
+
+def _pinned(shape: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def _interrupt_count() -> Tensor | None:
+    """The process's count of Ctrl-C; csrc/host/interrupts.h says why. None if the program has a
+    handler of its own, which may mean it to go on."""
+    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return _process_interrupts() if is_default else None
+
+
+@functools.cache
+def _process_interrupts() -> Tensor:
+    return _pinned(1, torch.int64)
 
 
 @contextlib.contextmanager
@@ -152,23 +288,6 @@ def _starting_on(device: torch.device) -> Iterator[None]:
     except _C.CudaError as error:
         raise HybridEPError(
             f"hybrid-ep cannot start on {torch.cuda.get_device_name(device)} ({error}). It needs "
-            "compute capability 8.0 or higher, an extension built for this card, and a driver as "
+            "compute capability 8.0 or higher, an extension built for this GPU, and a driver as "
             "new as the nvcc that built it."
         ) from error
-
-
-class _Memory(_C.Memory):
-    def create(self, address: int, nbytes: int, shared: bool, /) -> int:
-        return _making_room(super().create, address, nbytes, shared)
-
-    def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:
-        return _making_room(super().create_on_fabric, address, nbytes)
-
-
-def _making_room(create: Callable[..., Handle], *arguments: int) -> Handle:
-    try:
-        return create(*arguments)
-    except _C.CudaError:
-        # Torch's cache may hold most of the card without using it.
-        torch.cuda.empty_cache()
-        return create(*arguments)

@@ -1,33 +1,33 @@
-"""A buffer's operations that move tokens: their results, and their way through the protocol."""
+"""A buffer behind its public face: each operation's results, and its way to the back end."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import threading
-from typing import Any
+from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from .._core.config import Settings
-from .._core.errors import HybridEPError
-from .._core.layout import BLOCK_VALUES, CONTROL_BYTES, ceil_div, widest_token
-from .._core.payload import Cargo
+from .._core.config import Config
+from .._core.counters import Counters
+from .._core.errors import CaptureError, HybridEPError
+from .._core.layout import BLOCK_VALUES, Layout, ceil_div, lay_out
+from .._core.limits import HEADER_BYTES
+from .._core.payload import Fp8, Payload, Reduction, Scaled, Weighted
 from .._core.signature import Operation, sign, sign_plan
 from .._core.status import bad_id_error
-from .._core.tables import Counts, Request, Tables
+from .._core.tables import Request, RequiredSize, Tables
 from .._transport.rail import Rail
 from .._transport.rendezvous import Rendezvous
-from .backend import Allocate, Backend
-from .growth import Layouts
-from .hops import Hops
-from .internode import TwoHops
-from .intranode import OneHop
+from .backend import Backend
+from .internode import Internode
 from .lifetime import Lifetime
-from .state import Gate, Turn
-from .zero_copy import Input
+from .state import BufferState, OperationScope
+from .zero_copy import ZeroCopyInput
+
+_GROWING = "plan (growing the buffer)"
 
 # A compiled graph can hold a number, but no object.
 _BY_NUMBER: WeakValueDictionary[int, Exchange] = WeakValueDictionary()
@@ -42,128 +42,132 @@ def find_exchange(number: int) -> Exchange:
 
 def _close_in_child() -> None:
     for exchange in _BY_NUMBER.values():
-        exchange.gate.lock = threading.RLock()
-        exchange.gate.closed = "This buffer belongs to the process that this one was forked from."
+        exchange.state.close_in_child()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Exchange:
-    """Arguments are already checked. Results are allocated before anything is sent, so running
-    out of memory for them leaves the buffer usable."""
+    """Arguments are already checked. Results are allocated before anything is sent, so running out
+    of memory for them leaves the buffer usable. Whatever maps memory fails on all ranks or none."""
 
-    def __init__(self, settings: Settings, rendezvous: Rendezvous, backend: Backend[Any]) -> None:
-        self.settings = settings
+    def __init__(self, config: Config, rendezvous: Rendezvous, backend: Backend) -> None:
+        self.config = config
         self.backend = backend
-        self.input: Input | None = None
         self.rendezvous = rendezvous
-        self.repeated_plans = 0  # which the device has counted as calls
+        self.input: ZeroCopyInput | None = None
+        self._counters_at_reset = Counters()
         self._lifetime = Lifetime(self, backend)
         try:
-            self.layouts = Layouts(settings, rendezvous, backend)
-            self._protocol = self._connect() if settings.nodes > 1 else OneHop(settings, backend)
+            layout = self._lay_out(config.max_tokens, config.top_k)
+            backend.windows.grow(layout.nbytes, rendezvous, "Buffer()")
+            self._protocol: Backend | Internode = self._connect() if config.nodes > 1 else backend
         except BaseException:
             self._lifetime.end()
             raise
-        self.gate = Gate(settings, backend, self._protocol)
+        # Exact plans grow theirs as they need. Static plans keep to the last one reserved, so
+        # that graphs agree whenever each rank captured its own.
+        self.exact_layout, self.static_layouts = layout, [layout]
+        self.state = BufferState(config, backend.status, self._protocol)
         self.number = next(_NUMBERS)
         _BY_NUMBER[self.number] = self
 
-    def exact_plan(self, routing: Tensor, request: Request) -> tuple[Tables, Counts]:
-        planner, protocol = self.backend.planner, self._protocol
-        with Turn(self.gate, Operation.PLAN):
+    def plan(self, routing: Tensor, request: Request) -> Tables:
+        is_static = request.static_rows >= 0
+        with OperationScope(self.state, Operation.STATIC_PLAN if is_static else Operation.PLAN):
+            routing = routing.contiguous()
             while True:
-                layout = self.layouts.latest
-                tables, routing = planner.new_tables(request, layout), routing.contiguous()
-                self.gate.unfinished = signature = sign_plan(False, layout.max_tokens, layout.top_k)
-                protocol.publish(signature, tables, routing)
-                counts = planner.count(tables)
-                demand = planner.demand(tables)
-                self.gate.raise_if_unusable()
-                fits = demand.bad_rank < 0 and layout.holds(demand.tokens, demand.top_k)
-                if fits:
-                    planner.fill(tables)
-                    protocol.schedule(tables, demand)
-                protocol.done()
-                self.gate.unfinished = 0
-                if fits:
-                    return tables, counts
-                if demand.bad_rank >= 0:
-                    raise bad_id_error(demand.bad_rank, demand.bad_id, self.settings)
-                self.repeated_plans += 1
-                with self.gate.meeting("plan (growing the buffer)", signature):
-                    self.layouts.grow(demand)
-
-    def static_plan(self, routing: Tensor, request: Request) -> tuple[Tables, Counts, Tensor]:
-        """Also returns the tables packed."""
-        planner, protocol, layout = self.backend.planner, self._protocol, self.layouts.first
-        with Turn(self.gate, Operation.STATIC_PLAN):
-            tables, routing = planner.new_tables(request, layout), routing.contiguous()
-            self.gate.unfinished = sign_plan(True, layout.max_tokens, layout.top_k)
-            protocol.publish(self.gate.unfinished, tables, routing)
-            counts = planner.count(tables)
-            protocol.schedule(tables, None)
-            protocol.done()
-            self.gate.unfinished = 0
-            return tables, counts, planner.pack(tables)
+                layout = (
+                    self.static_layouts[request.reservation] if is_static else self.exact_layout
+                )
+                signature = sign_plan(is_static, layout.sizes.max_tokens, layout.sizes.top_k)
+                tables = self.backend.new_tables(request, layout)
+                try:
+                    required = self._protocol.plan(signature, tables, routing)
+                except BaseException as error:
+                    self.state.break_off(signature, error)
+                    raise
+                if required is None:
+                    return tables
+                self.state.raise_if_unusable()
+                if required.bad_rank >= 0:
+                    raise bad_id_error(required.bad_rank, required.bad_id, self.config)
+                if layout.sizes.holds(required.tokens, required.top_k):
+                    return tables
+                self._counters_at_reset.calls += 1  # the device has counted this attempt
+                with self.state.host_barrier(_GROWING, signature):
+                    self._grow(required)
 
     def unpack(self, packed: Tensor, request: Request) -> Tables:
-        self.gate.raise_if_unusable()
-        tables: Tables = self.backend.planner.unpack(packed, request, self.layouts.first)
-        self._protocol.schedule(tables, None)
+        """A static plan's tables, from the tensor that a compiled graph passes on."""
+        self.state.raise_if_unusable()
+        tables = self.backend.unpack(packed, request, self.static_layouts[request.reservation])
+        if isinstance(self._protocol, Internode):
+            self._protocol.schedule_static(tables)
         return tables
-
-    def input_tensor(self, tokens: int) -> Tensor:
-        with Turn(self.gate, Operation.INPUT_TENSOR):
-            if self.input is None:
-                self.input = Input(self.settings, self.backend, self.layouts.first)
-                self._lifetime.lend(self.input.storage)
-            if self.input.is_shared:
-                self.backend.barrier.lend(Operation.INPUT_TENSOR)
-            return self.input.lend(tokens)
 
     def dispatch(
         self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        with Turn(self.gate, operation, tables):
-            cargo = _load(self.backend.allocator(), tables, x, probs, x.dtype)
-            cargo.quantises = operation is Operation.DISPATCH_FP8
-            cargo.is_forward = operation is not Operation.COMBINE_BACKWARD
-            self._send(sign(operation, x, probs), tables, cargo)
-        return cargo.rows, cargo.row_probs
+        with OperationScope(self.state, operation):
+            hidden = x.shape[1]
+            rows, row_probs, probs_dtype = x.new_empty((tables.num_rows, hidden)), None, None
+            if probs is not None:
+                row_probs, probs_dtype = probs.new_empty((tables.num_rows,)), probs.dtype
+                probs = probs.contiguous()
+            form = Fp8(None) if operation is Operation.DISPATCH_FP8 else None
+            is_forward = operation is not Operation.COMBINE_BACKWARD
+            payload = Payload(_dense_rows(x), rows, probs, row_probs, form, is_forward)
+            self._send(sign(operation, x.dtype, hidden, probs_dtype), tables, (payload,))
+        return rows, row_probs
 
     def dispatch_weighted(
         self, tables: Tables, x: Tensor, weights: Tensor, saved_rows: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
-        with Turn(self.gate, Operation.COMBINE_BACKWARD, tables):
-            cargo = _load(self.backend.allocator(), tables, x, None, x.dtype)
-            cargo.weights, cargo.is_forward = weights.contiguous(), False
+        with OperationScope(self.state, Operation.COMBINE_BACKWARD):
+            rows, dots = x.new_empty((tables.num_rows, x.shape[1])), None
             if saved_rows is not None:
-                cargo.saved_rows = _dense_rows(saved_rows)
-                cargo.dots = weights.new_empty(tables.num_rows)
-            self._send(sign(Operation.COMBINE_BACKWARD, x, None), tables, cargo)
-        return cargo.rows, cargo.dots
+                saved_rows, dots = _dense_rows(saved_rows), weights.new_empty((tables.num_rows,))
+            form = Weighted(weights.contiguous(), saved_rows, dots)
+            payload = Payload(_dense_rows(x), rows, form=form, is_forward=False)
+            self._send(sign(Operation.COMBINE_BACKWARD, x.dtype, x.shape[1]), tables, (payload,))
+        return rows, dots
 
     def dispatch_quantized(
         self, tables: Tables, x: Tensor, probs: Tensor | None, scales: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        with Turn(self.gate, Operation.DISPATCH_QUANTIZED, tables):
-            signature = sign(Operation.DISPATCH_QUANTIZED, x, probs, scales)
-            new = self.backend.allocator()
+        with OperationScope(self.state, operation := Operation.DISPATCH_QUANTIZED):
+            num_rows, hidden, row_probs, probs_dtype = tables.num_rows, x.shape[1], None, None
+            if probs is not None:
+                row_probs, probs_dtype = probs.new_empty((num_rows,)), probs.dtype
+                probs = probs.contiguous()
+            form: Fp8 | Scaled
             if scales is None:
-                cargo = _load(new, tables, x, probs, torch.float8_e4m3fn)
-                blocks = ceil_div(x.shape[1], BLOCK_VALUES)
-                row_scales = new((tables.num_rows, blocks), (blocks or 1, 1), torch.float32)
-                cargo.quantises, cargo.row_scales = True, row_scales
-                self._send(signature, tables, cargo)
+                blocks = ceil_div(hidden, BLOCK_VALUES)
+                rows = x.new_empty((num_rows, hidden), dtype=torch.float8_e4m3fn)
+                form = Fp8(row_scales := x.new_empty((num_rows, blocks), dtype=torch.float32))
+                signature = sign(operation, x.dtype, hidden, probs_dtype)
             else:
-                cargo = _load(new, tables, x, probs, x.dtype)
-                row_scales = scales.new_empty(tables.num_rows, scales.shape[1])
-                cargo.scales, cargo.row_scales = _dense_rows(scales), row_scales
-                self._send(signature, tables, *cargo.split(widest_token(self.settings)))
-        return cargo.rows, row_scales, cargo.row_probs
+                rows, count = x.new_empty((num_rows, hidden)), scales.shape[1]
+                form = Scaled(
+                    _dense_rows(scales), row_scales := scales.new_empty((num_rows, count))
+                )
+                signature = sign(operation, x.dtype, hidden, probs_dtype, scales.dtype, count)
+            payload = Payload(_dense_rows(x), rows, probs, row_probs, form)
+            self._send(signature, tables, payload.split(tables.layout.sizes.token_bytes))
+        return rows, row_scales, row_probs
+
+    def _send(self, signature: int, tables: Tables, payloads: Sequence[Payload]) -> None:
+        if self.input:
+            payloads = self.input.release(payloads)
+        try:
+            for payload in payloads:
+                self._protocol.dispatch(signature, tables, payload)
+        except BaseException as error:
+            self.state.break_off(signature, error)
+            raise
 
     def combine(
         self,
@@ -173,52 +177,158 @@ class Exchange:
         weights: Tensor | None,
         row_probs: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        with Turn(self.gate, operation, tables):
-            y = rows.new_empty(tables.request.tokens, rows.shape[1])
-            probs = None if row_probs is None else row_probs.new_empty(tables.request.routing_shape)
-            rows, weights, row_probs = _dense_rows(rows), _dense(weights), _dense(row_probs)
-            self.gate.unfinished = signature = sign(operation, rows, row_probs)
-            self._protocol.combine(signature, tables, rows, weights, row_probs, y, probs)
-            self.gate.unfinished = 0
+        with OperationScope(self.state, operation):
+            request, hidden = tables.request, rows.shape[1]
+            y, probs, probs_dtype = rows.new_empty((request.tokens, hidden)), None, None
+            if weights is not None:
+                weights = weights.contiguous()
+            if row_probs is not None:
+                probs = row_probs.new_empty((request.tokens, request.columns))
+                row_probs, probs_dtype = row_probs.contiguous(), row_probs.dtype
+            reduction = Reduction(_dense_rows(rows), y, weights, row_probs, probs)
+            signature = sign(operation, rows.dtype, hidden, probs_dtype)
+            try:
+                self._protocol.combine(signature, tables, reduction)
+            except BaseException as error:
+                self.state.break_off(signature, error)
+                raise
         return y, probs
 
+    def input_tensor(self, tokens: int) -> Tensor:
+        with OperationScope(self.state, Operation.INPUT_TENSOR):
+            if self.input is None:
+                self.input = ZeroCopyInput(self.config, self.backend, self.static_layouts[0])
+                self._lifetime.keep_mapped_for(self.input.storage)
+            return self.input.acquire(tokens)
+
+    def reserve(self, max_tokens: int, top_k: int) -> None:
+        with self.state.lock:
+            self.state.raise_if_unusable()
+            self._refuse_capture("reserve")
+            with self.state.host_barrier("reserve"):
+                sizes = self.static_layouts[-1].sizes
+                own = [max(max_tokens, sizes.max_tokens), max(top_k, sizes.top_k)]
+                group = self.rendezvous.all_gather(own, "reserve")
+                max_tokens, top_k = (max(each) for each in zip(*group, strict=True))
+                if not sizes.holds(max_tokens, top_k):
+                    self._reserve(max_tokens, top_k)
+                self.rendezvous.exit_barrier()
+
+    def _reserve(self, max_tokens: int, top_k: int) -> None:
+        windows, grown = self.backend.windows, self.exact_layout.sizes
+        static = self._lay_out(max_tokens, top_k, grown.start)
+        if not windows.is_one_allocation(static.transfers):
+            # Static plans must stay fit for graphs, so their transfers move to the new allocation.
+            static = self._lay_out(max_tokens, top_k, windows.nbytes)
+        max_tokens, top_k = max(max_tokens, grown.max_tokens), max(top_k, grown.top_k)
+        exact = self._lay_out(max_tokens, top_k, static.sizes.start)
+        windows.grow(max(static.nbytes, exact.nbytes), self.rendezvous, "reserve")
+        self.exact_layout, self.static_layouts = exact, [*self.static_layouts, static]
+
+    def _grow(self, required: RequiredSize) -> None:
+        """Every rank saw the same required size, so all come here together."""
+        sizes = self.exact_layout.sizes
+        tokens, top_k = sizes.max_tokens, max(sizes.top_k, required.top_k)
+        if required.tokens > tokens:
+            # With room to spare, so that counts which creep upwards do not grow it every step.
+            tokens = max(required.tokens, tokens + tokens // 8)
+        try:
+            layout = self._lay_out(tokens, top_k, sizes.start)
+        except ValueError:
+            layout = self._lay_out(max(required.tokens, sizes.max_tokens), top_k, sizes.start)
+        self.backend.windows.grow(layout.nbytes, self.rendezvous, _GROWING)
+        self.exact_layout = layout
+
+    def _lay_out(self, max_tokens: int, top_k: int, start: int = 0) -> Layout:
+        return lay_out(self.config, max_tokens, top_k, self.backend.place, start)
+
+    def check(self) -> None:
+        with self.state.lock:
+            self._finish_work("check")
+            self.backend.misrouting.raise_once(self.config, self.static_layouts[-1].sizes.top_k)
+
+    def suspend(self) -> None:
+        state = self.state
+        with state.lock:
+            state.raise_if_broken()
+            if state.suspended:
+                return
+            # What fills the zero-copy input passes no event of ours.
+            self._finish_work("suspend", whole_device=self.input is not None)
+            with state.host_barrier("suspend"):
+                # Once all are here, no peer's signal is still on its way to this window.
+                registered = self.rendezvous.all_gather(self.backend.registered_nbytes, "suspend")
+                state.suspended = True
+                if self.input:
+                    self.input.release(())
+                self.backend.windows.suspend(self.config.local_rank, keep=max(registered))
+                # Memory is free only when the last rank has let go of it.
+                self.rendezvous.exit_barrier()
+
+    def resume(self) -> None:
+        with self.state.lock:
+            self.state.raise_if_broken()
+            if self.state.suspended:
+                self._refuse_capture("resume")
+                with self.state.host_barrier("resume"):
+                    self.backend.windows.resume(self.rendezvous)
+                    self.rendezvous.exit_barrier()
+                self.state.suspended = False
+
+    def counters(self) -> Counters:
+        """Since the last reset."""
+        return self._read_counters().since(self._counters_at_reset)
+
+    def reset_counters(self) -> None:
+        self.state.raise_if_unusable()
+        self._counters_at_reset = self._read_counters()
+
+    def all_counters(self) -> list[Counters]:
+        """Collective."""
+        with self.state.lock:
+            self._finish_work("report")
+            own = self.counters().words()
+            with self.state.host_barrier("report"):
+                group = self.rendezvous.all_gather(own, "report")
+                self.rendezvous.exit_barrier()
+        return [Counters.from_words(theirs) for theirs in group]
+
     def close(self) -> None:
-        with self.gate.lock:
-            self.gate.closed = "This buffer is closed."
+        with self.state.lock:
+            self.state.close()
             self.input = None
             self._lifetime.end()
 
-    def _connect(self) -> Hops:
-        settings, backend = self.settings, self.backend
-        control = backend.view(backend.windows.address(settings.position), CONTROL_BYTES)
+    def _read_counters(self) -> Counters:
+        with self.state.lock:
+            if self.state.closed:
+                raise HybridEPError(self.state.closed)
+            self._refuse_capture("stats")
+            self.backend.drain()
+            header = self.backend.windows.read_header(self.config.local_rank)
+        return Counters.from_buffer_copy(header, self.backend.counters_offset)
+
+    def _finish_work(self, name: str, whole_device: bool = False) -> None:
+        self.state.raise_if_unusable()
+        self._refuse_capture(name)
+        self.backend.drain(whole_device)
+        self.state.raise_if_unusable()
+
+    def _refuse_capture(self, name: str) -> None:
+        if self.state.on_gpu and torch.cuda.is_current_stream_capturing():
+            raise CaptureError(
+                f"{name}() needs the host, so it cannot be captured in a CUDA graph."
+            )
+
+    def _connect(self) -> Internode:
+        config, backend = self.config, self.backend
+        header = backend.view(backend.windows.address(config.local_rank), HEADER_BYTES)
+        handshakes = header[backend.handshakes.start : backend.handshakes.stop]
         # An attempt that is given up on may still try its transfer there.
-        self._lifetime.lend(control.untyped_storage())
-        self._lifetime.rail = rail = Rail(settings, self.rendezvous, backend.failure, control)
-        self._lifetime.lend(None)
-        return TwoHops(settings, backend, rail)
-
-    def _send(self, signature: int, tables: Tables, *cargoes: Cargo) -> None:
-        if self.input:
-            self.input.take_back(cargoes)
-        self.gate.unfinished = signature
-        for cargo in cargoes:
-            self._protocol.dispatch(signature, tables, cargo)
-        self.gate.unfinished = 0
-
-
-def _load(
-    new: Allocate, tables: Tables, x: Tensor, probs: Tensor | None, dtype: torch.dtype
-) -> Cargo:
-    width = x.shape[1]
-    rows = new((tables.num_rows, width), (width or 1, 1), dtype)
-    if probs is None:
-        return Cargo(_dense_rows(x), rows)
-    row_probs = new((tables.num_rows,), (1,), probs.dtype)
-    return Cargo(_dense_rows(x), rows, probs.contiguous(), row_probs)
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+        self._lifetime.keep_mapped_for(header.untyped_storage())
+        self._lifetime.rail = rail = Rail(config, self.rendezvous, backend.status, handshakes)
+        self._lifetime.keep_mapped_for(None)
+        return Internode(config, backend, rail)
 
 
 def _dense_rows(matrix: Tensor) -> Tensor:

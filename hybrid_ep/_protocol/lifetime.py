@@ -8,7 +8,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from torch import UntypedStorage
 
@@ -25,10 +24,10 @@ class Lifetime:
     """Windows are unmapped only once this rank's kernels have finished with them. Those may be
     waiting for a peer, and only `end` waits that long."""
 
-    def __init__(self, owner: object, backend: Backend[Any]) -> None:
+    def __init__(self, owner: object, backend: Backend) -> None:
         self.rail: Rail | None = None
-        self._backend: Backend[Any] | None = backend
-        self._loan: weakref.ref[UntypedStorage] | None = None
+        self._backend: Backend | None = backend
+        self._view: weakref.ref[UntypedStorage] | None = None
         # The release thread and the exit may both come for the back end. Nothing waits under it.
         self._taking = threading.RLock()
         # A forked child has the Python objects, but neither the mappings nor a CUDA context.
@@ -36,28 +35,28 @@ class Lifetime:
         _once_collected(owner, self._dropped)
         atexit.register(self._exiting)
 
-    def lend(self, storage: UntypedStorage | None) -> None:
+    def keep_mapped_for(self, storage: UntypedStorage | None) -> None:
         """The windows stay mapped for as long as this view of them is alive."""
-        self._loan = None if storage is None else weakref.ref(storage)
+        self._view = None if storage is None else weakref.ref(storage)
 
     def end(self) -> None:
         """If a wait is interrupted, nothing has been freed, and it may be called again."""
         if not (backend := self._live_backend()):
             return
-        lent = self._loan() if self._loan else None
-        # A borrower's own kernels pass no event of ours.
-        backend.drain(whole_device=self._loan is not None and lent is None)
+        view = self._view() if self._view else None
+        # The kernels of whoever held the view pass no event of ours.
+        backend.drain(whole_device=self._view is not None and view is None)
         if self.rail:
             self.rail.close()
         if not self._take_backend():
             return
         atexit.unregister(self._exiting)
-        if lent is None:
+        if view is None:
             backend.windows.release()
         else:
-            _once_collected(lent, lambda: self._returned(backend))
+            _once_collected(view, lambda: self._view_dropped(backend))
 
-    def _returned(self, backend: Backend[Any]) -> None:
+    def _view_dropped(self, backend: Backend) -> None:
         if os.getpid() == self._pid:
             backend.drain(whole_device=True)
             backend.windows.release()
@@ -81,15 +80,15 @@ class Lifetime:
             if not backend.wait_idle(_GRACE_SECONDS):
                 if self.rail:
                     self.rail.leave()
-                backend.failure.abandon = 1
+                backend.status.abort = 1
                 backend.wait_idle(_LEAVING_SECONDS)
         if self.rail:
             self.rail.close()
 
-    def _live_backend(self) -> Backend[Any] | None:
+    def _live_backend(self) -> Backend | None:
         return self._backend if os.getpid() == self._pid else None
 
-    def _take_backend(self) -> Backend[Any] | None:
+    def _take_backend(self) -> Backend | None:
         with self._taking:
             backend, self._backend = self._backend, None
         return backend

@@ -6,35 +6,47 @@ import contextlib
 import copy
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
-import torch
+from torch.cuda import nvtx
 
-from .._core.config import Settings
-from .._core.errors import HybridEPError, PeerTimeout, RankMismatch
+from .._core import torch_private
+from .._core.config import Config
+from .._core.errors import CaptureError, HybridEPError, PeerTimeout, RankMismatch
 from .._core.signature import Operation, describe
-from .._core.tables import Tables
-from .backend import Backend
-from .hops import Hops
+from .._core.status import Status
 
-_RANGES = {operation: f"hybrid_ep::{operation.name.lower()}" for operation in Operation}
+_RANGE_NAMES = {operation: f"hybrid_ep::{operation.name.lower()}" for operation in Operation}
 
 
-class Gate:
-    def __init__(self, settings: Settings, backend: Backend[Any], protocol: Hops) -> None:
-        self.backend = backend
-        self.on_gpu = settings.device.type == "cuda"
+class Peers(Protocol):
+    def leave(self, signature: int) -> None:
+        """Tells the group that this rank has broken off an operation."""
+
+    def error(self) -> HybridEPError:
+        """What the failure in the status stands for."""
+
+
+class BufferState:
+    def __init__(self, config: Config, status: Status, peers: Peers) -> None:
         self.lock = threading.RLock()
-        self.unfinished = 0  # the signature of an operation that peers may be waiting on
+        self.on_gpu = config.device.type == "cuda"
         self.suspended = False
         self.closed: str | None = None  # why
         self._final_error: HybridEPError | None = None
-        self._failure = backend.failure
-        self._settings = settings
-        self._protocol = protocol
+        self._config = config
+        self._status = status
+        self._peers = peers
+
+    def close(self) -> None:
+        self.closed = "This buffer is closed."
+
+    def close_in_child(self) -> None:
+        self.lock = threading.RLock()
+        self.closed = "This buffer belongs to the process that this one was forked from."
 
     def raise_if_unusable(self) -> None:
-        if self.closed or self._final_error or self._failure.kind or self.suspended:
+        if self.closed or self._final_error or self._status.failure or self.suspended:
             self.raise_if_broken()
             raise HybridEPError("This buffer is suspended. Call resume() first, on every rank.")
 
@@ -43,15 +55,13 @@ class Gate:
             raise HybridEPError(self.closed)
         if self._final_error is not None:
             raise copy.copy(self._final_error)
-        if self._failure.kind:
-            raise self._protocol.error()
+        if self._status.failure:
+            raise self._peers.error()
 
     @contextlib.contextmanager
-    def meeting(self, name: str, within: int = 0) -> Iterator[None]:
-        """Around a meeting of the hosts. One that is broken off leaves this rank out of step.
-
-        If it is `within` an operation, given by its signature, that is broken off too.
-        """
+    def host_barrier(self, name: str, signature: int = 0) -> Iterator[None]:
+        """Around a collective call of the hosts. One that is broken off leaves this rank out of
+        step. If it is part of an operation, given by its signature, that is broken off too."""
         try:
             yield
         except (PeerTimeout, RankMismatch) as error:
@@ -61,72 +71,61 @@ class Gate:
             raise  # on every rank
         except BaseException as error:
             self._out_of_step(name, error)
-            self.unfinished = within
+            if signature:
+                self.break_off(signature, error)
             raise
 
-    def break_off(self, cause: object) -> None:
-        """An exception has ended an operation half way."""
-        signature, self.unfinished = self.unfinished, 0
-        if self._settings.ranks > 1 and not self._failure.kind:
+    def break_off(self, signature: int, cause: BaseException) -> None:
+        """An exception has ended an operation half way, and peers may be waiting for the rest."""
+        if self._config.ranks > 1 and not (self._status.failure or isinstance(cause, CaptureError)):
             self._out_of_step(describe(signature), cause)
-            self._protocol.leave(signature)
+            self._peers.leave(signature)
 
-    def _out_of_step(self, name: str, cause: object) -> None:
-        if self._settings.ranks > 1:
+    def _out_of_step(self, name: str, cause: BaseException) -> None:
+        if self._config.ranks > 1:
             self._final_error = HybridEPError(
-                f"{name} was interrupted by {cause!r}, which left rank {self._settings.rank} out "
+                f"{name} was interrupted by {cause!r}, which left rank {self._config.rank} out "
                 "of step with its peers. Build a new buffer."
             )
 
 
-class Turn:
+class OperationScope:
     """One operation's sole use of the buffer, under its name in profilers.
 
     Dispatch modes see none of it. Selective checkpointing replays torch operations by count, and
     growing the buffer, for one, runs in the forward pass and not in its recomputation.
     """
 
-    __slots__ = ("_gate", "_operation", "_scopes", "_tables")
+    __slots__ = ("_name", "_scopes", "_state")
 
-    def __init__(self, gate: Gate, operation: Operation, tables: Tables | None = None) -> None:
-        self._gate = gate
-        self._operation = operation
-        self._tables = tables
+    def __init__(self, state: BufferState, operation: Operation) -> None:
+        self._state = state
+        self._name = _RANGE_NAMES[operation]
+        self._scopes: list[Any] = []
 
     def __enter__(self) -> None:
-        gate, name = self._gate, _RANGES[self._operation]
-        gate.lock.acquire()
+        state = self._state
+        state.lock.acquire()
         # Each is entered only when it matters: the device may be idle until the launch.
-        self._scopes: list[Any] = []
-        if torch._C._len_torch_dispatch_stack():
-            self._enter(torch._C._DisableTorchDispatch())
-        if torch.autograd.profiler._is_profiler_enabled:
-            self._enter(torch._C._profiler._RecordFunctionFast(name))
-        if gate.on_gpu:
-            torch.cuda.nvtx.range_push(name)
+        if torch_private.count_dispatch_modes():
+            self._enter(torch_private.without_dispatch_modes())
+        if torch_private.is_profiling():
+            self._enter(torch_private.profiler_range(self._name))
+        if state.on_gpu:
+            nvtx.range_push(self._name)
         try:
-            gate.raise_if_unusable()
-            gate.backend.begin(self._tables, self._operation is Operation.PLAN)
+            state.raise_if_unusable()
         except BaseException:
-            self._leave()
+            self.__exit__(None, None, None)
             raise
 
-    def __exit__(self, _type: object, error: object, _traceback: object) -> None:
-        gate = self._gate
-        try:
-            if gate.unfinished:
-                gate.break_off(error)
-            gate.backend.end()
-        finally:
-            self._leave()
+    def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
+        if self._state.on_gpu:
+            nvtx.range_pop()
+        while self._scopes:
+            self._scopes.pop().__exit__(None, None, None)
+        self._state.lock.release()
 
     def _enter(self, scope: Any) -> None:
         scope.__enter__()
         self._scopes.append(scope)
-
-    def _leave(self) -> None:
-        if self._gate.on_gpu:
-            torch.cuda.nvtx.range_pop()
-        while self._scopes:
-            self._scopes.pop().__exit__(None, None, None)
-        self._gate.lock.release()

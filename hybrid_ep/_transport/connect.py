@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.config import Settings
+from .._core.config import Config
 from .engines import Engine, GlooEngine, NcclEngine
 from .rendezvous import Rendezvous
 from .threads import Thread
@@ -19,13 +19,13 @@ _ABORT_SECONDS = 30.0
 _ENDING_SECONDS = 1.0
 
 
-def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: Tensor) -> Engine:
+def connect(config: Config, rendezvous: Rendezvous, source: Tensor, target: Tensor) -> Engine:
     """Collective. Raises on every rank or on none."""
     store = rendezvous.store
     assert store is not None
-    engine_type = NcclEngine if settings.device.type == "cuda" else GlooEngine
+    engine_type = NcclEngine if config.device.type == "cuda" else GlooEngine
     engine: Engine = rendezvous.build(
-        lambda: engine_type(dist.PrefixStore(f"rail/{settings.position}", _clone(store)), settings)
+        lambda: engine_type(dist.PrefixStore(f"rail/{config.local_rank}", _clone(store)), config)
     )
     # Words, not the exception: its traceback would keep the communicator alive in a cycle.
     errors: list[str] = []
@@ -39,16 +39,16 @@ def connect(settings: Settings, rendezvous: Rendezvous, source: Tensor, target: 
     thread = Thread("connect", attempt)
     try:
         thread.start()
-        in_time = _await(thread, store, settings.timeout)
+        in_time = _await(thread, store, config.timeout)
         problem = None
         if errors or not in_time:
             store.set(_BROKEN, "")
-            cause = errors[0] if errors else f"no connection within {settings.timeout:g} s"
+            cause = errors[0] if errors else f"no connection within {config.timeout:g} s"
             problem = (
-                f"rank {settings.rank} could not connect to the other nodes ({cause}). Check "
+                f"rank {config.rank} could not connect to the other nodes ({cause}). Check "
                 "NCCL_SOCKET_IFNAME and NCCL_IB_HCA, or on the CPU GLOO_SOCKET_IFNAME."
             )
-        rendezvous.settle(problem, "Buffer()")
+        rendezvous.all_gather_status(problem, "Buffer()")
     except BaseException:
         _abort(engine)
         thread.join(_ENDING_SECONDS)

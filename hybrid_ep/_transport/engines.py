@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.config import Settings
+from .._core.config import Config
+from .._core.torch_private import set_nccl_timeout, shut_down
 
 # Timeouts are the watchdog's. Torch's own would end the process, or could not name the culprit.
 _NEVER = timedelta(days=10)
@@ -44,14 +45,14 @@ class Engine(Protocol):
 
 
 class GlooEngine:
-    def __init__(self, store: dist.Store, settings: Settings) -> None:
+    def __init__(self, store: dist.Store, config: Config) -> None:
         self._store = store
-        self._settings = settings
+        self._config = config
         self._group: Any = None
 
     def connect(self, source: Tensor, target: Tensor) -> None:
-        settings = self._settings
-        self._group = dist.ProcessGroupGloo(self._store, settings.node, settings.nodes, _NEVER)
+        config = self._config
+        self._group = dist.ProcessGroupGloo(self._store, config.node, config.nodes, _NEVER)
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         if (group := self._group) is None:
@@ -76,7 +77,7 @@ class GlooEngine:
         if self._group is None:
             return
         # Gloo has no abort, but a receive that times out fails every connection.
-        for node in set(range(self._settings.nodes)) - {self._settings.node}:
+        for node in set(range(self._config.nodes)) - {self._config.node}:
             with contextlib.suppress(RuntimeError):
                 nothing = torch.empty(1, device="cpu")
                 self._group.recv([nothing], node, 0).wait(timedelta(milliseconds=1))
@@ -87,14 +88,14 @@ class GlooEngine:
 
 
 class NcclEngine:
-    def __init__(self, store: dist.Store, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, store: dist.Store, config: Config) -> None:
+        self._config = config
         self._captured = self._launched = False
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = _NEVER
+        set_nccl_timeout(options, _NEVER)
         options.is_high_priority_stream = True
         with _errors_left_to_us():
-            self._group: Any = dist.ProcessGroupNCCL(store, settings.node, settings.nodes, options)
+            self._group: Any = dist.ProcessGroupNCCL(store, config.node, config.nodes, options)
 
     def connect(self, source: Tensor, target: Tensor) -> None:
         """NCCL connects at the first transfer, and makes the host wait for its peers to do so."""
@@ -132,11 +133,11 @@ class NcclEngine:
             # a thread that comes back then aborts the process. So it is never destroyed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
         else:
-            (getattr(group, "shutdown", None) or group._shutdown)()  # public since torch 2.7
+            shut_down(group)
 
     def _adopt_thread(self) -> None:
-        """A new thread is on card 0, and would leave a context there."""
-        torch.cuda.set_device(self._settings.device)
+        """A new thread is on GPU 0, and would leave a context there."""
+        torch.cuda.set_device(self._config.device)
 
 
 @contextlib.contextmanager

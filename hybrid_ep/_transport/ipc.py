@@ -1,4 +1,4 @@
-"""Mapping one new allocation of each rank into the others: by descriptor, or over a fabric."""
+"""Mapping one new allocation of each rank into the others: by file descriptor, or over a fabric."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Memory(Protocol):
 
 
 @dataclass
-class Share:
+class Sharing:
     """What is mapped is the caller's to unmap, even if `run` raises. The caller must also meet the
     group afterwards: no rank may let go of its memory before the others have had their try."""
 
@@ -54,7 +54,7 @@ class Share:
                     f"rank {rank} could not allocate {self.nbytes:,} bytes for its window "
                     f"({error}). Free some memory, or lower max_tokens."
                 )
-            group = self.rendezvous.gather([problem, offer], during)
+            group = self.rendezvous.all_gather([problem, offer], during)
             offers = {}
             for peer in self.addresses:
                 if reason := problem or group[peer][0]:
@@ -98,7 +98,7 @@ class Share:
                     f"rank {rank} cannot reach rank {peer} on its host, in its network namespace "
                     f"and as its user ({error})."
                 )
-        group = self.rendezvous.gather(reached, during)
+        group = self.rendezvous.all_gather(reached, during)
         givers = {peer for peer in inboxes if rank in group[peer]}
         for peer in inboxes.keys() - givers:
             self.problems.setdefault(peer, f"rank {peer} cannot reach rank {rank} on its host.")

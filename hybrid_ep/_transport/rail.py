@@ -1,4 +1,4 @@
-"""A rank's link to the ranks at its position in the other nodes."""
+"""A rank's link to the ranks with its local rank in the other nodes."""
 
 from __future__ import annotations
 
@@ -7,32 +7,30 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.config import Settings
+from .._core.config import Config
 from .._core.errors import HybridEPError
-from .._core.layout import NOTE_BYTES, NOTES_OFFSET
-from .._core.status import Failure
+from .._core.status import Status
 from .connect import connect
-from .diagnosis import RollCall
+from .diagnosis import Diagnosis
 from .rendezvous import Rendezvous
 from .watchdog import Watchdog
 
 
 class Rail:
     """A transfer that fails raises nothing, and leaves anything in its target. It sets
-    `failure.abandon` first, which the barrier's `compare_notes` turns into a failure."""
+    `status.abort` first, which the barrier's `check_handshake` turns into a failure."""
 
     def __init__(
-        self, settings: Settings, rendezvous: Rendezvous, failure: Failure, window: Tensor
+        self, config: Config, rendezvous: Rendezvous, status: Status, handshakes: Tensor
     ) -> None:
         """Collective. Raises on every rank or on none."""
         assert rendezvous.store is not None
-        self._failure = failure
-        notes = window[NOTES_OFFSET:][: 2 * settings.nodes * NOTE_BYTES]
-        self.notes_out, self.notes_in = notes.chunk(2)
-        self._engine = connect(settings, rendezvous, self.notes_out, self.notes_in)
+        self._status = status
+        self.handshakes_out, self.handshakes_in = handshakes.chunk(2)
+        self._engine = connect(config, rendezvous, self.handshakes_out, self.handshakes_in)
         self._unfinished: dict[int, Any] = {}
-        self._roll_call = RollCall(settings, dist.PrefixStore("roll", rendezvous.store), failure)
-        self._watchdog = Watchdog(settings.timeout, failure, self._engine, self._roll_call)
+        self._diagnosis = Diagnosis(config, dist.PrefixStore("diagnosis", rendezvous.store), status)
+        self._watchdog = Watchdog(config.timeout, status, self._engine, self._diagnosis)
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         """See `Engine`."""
@@ -61,18 +59,18 @@ class Rail:
 
     def error(self) -> HybridEPError:
         """After a failure. Waits a few seconds at most for the group to agree on its cause."""
-        return self._roll_call.error()
+        return self._diagnosis.error()
 
     def leave(self) -> None:
         """Tells the group that this rank has broken off an operation."""
-        self._roll_call.leave()
+        self._diagnosis.leave()
 
     def close(self) -> None:
         self._watchdog.close()
-        self._roll_call.close()
+        self._diagnosis.close()
 
     def _stopped(self) -> int:
-        return int(self._failure.kind or self._failure.abandon)
+        return int(self._status.failure or self._status.abort)
 
     def _broke(self, error: RuntimeError) -> None:
-        self._roll_call.alarm(str(error).strip().partition("\n")[0])
+        self._diagnosis.abort(str(error).strip().partition("\n")[0])

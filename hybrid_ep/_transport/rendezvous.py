@@ -16,8 +16,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._core.errors import HybridEPError, PeerTimeout, RankMismatch, name_ranks
+from .._core.torch_private import group_store
 
-_LINGER_SECONDS = 2.0
+_EXIT_BARRIER_SECONDS = 2.0
 
 T = TypeVar("T")
 
@@ -28,11 +29,11 @@ class Rendezvous:
         self.ranks = 1 if group is None else group.size()
         self.timeout = timeout
         self.store = None if group is None or self.ranks == 1 else _own_store(group)
-        self._meetings = 0
+        self._barriers = 0
 
-    def gather(self, value: Any, during: str) -> list[Any]:
+    def all_gather(self, value: Any, during: str) -> list[Any]:
         """Every rank's value, which must survive JSON."""
-        group = self._meet([during, value], during, self.timeout)
+        group = self._barrier([during, value], during, self.timeout)
         for rank, (theirs, _) in enumerate(group):
             if theirs != during:
                 raise RankMismatch(
@@ -41,9 +42,9 @@ class Rendezvous:
                 )
         return [value for _, value in group]
 
-    def settle(self, problem: str | None, during: str) -> None:
+    def all_gather_status(self, problem: str | None, during: str) -> None:
         """Ends a step: if it failed on any rank, it raises on all."""
-        for theirs in self.gather(problem, during):
+        for theirs in self.all_gather(problem, during):
             if theirs:
                 raise HybridEPError(f"{during}: {theirs}")
 
@@ -52,26 +53,28 @@ class Rendezvous:
         try:
             result = make()
         except (OSError, RuntimeError) as error:
-            self.settle(f"rank {self.rank} could not start: {error}", "Buffer()")
+            self.all_gather_status(f"rank {self.rank} could not start: {error}", "Buffer()")
             raise
         try:
-            self.settle(None, "Buffer()")
+            self.all_gather_status(None, "Buffer()")
         except BaseException:
             if undo:
                 undo(result)
             raise
         return result
 
-    def linger(self) -> None:
-        """Collective, briefly. Keeps the store's host alive until all have read the last round."""
+    def exit_barrier(self) -> None:
+        """Collective, briefly. Keeps the store's host alive until all have read the last key."""
         with contextlib.suppress(PeerTimeout):
-            self._meet(["linger", None], "linger", min(self.timeout, _LINGER_SECONDS))
+            self._barrier(
+                ["exit barrier", None], "exit barrier", min(self.timeout, _EXIT_BARRIER_SECONDS)
+            )
 
-    def _meet(self, value: Any, during: str, timeout: float) -> list[Any]:
+    def _barrier(self, value: Any, during: str, timeout: float) -> list[Any]:
         if self.store is None:
             return [value]
-        self._meetings += 1
-        keys = [f"{self._meetings}/{rank}" for rank in range(self.ranks)]
+        self._barriers += 1
+        keys = [f"{self._barriers}/{rank}" for rank in range(self.ranks)]
         deadline, pause = time.monotonic() + timeout, 1e-4
         try:
             self.store.set(keys[self.rank], json.dumps(value))
@@ -86,9 +89,9 @@ class Rendezvous:
                 time.sleep(pause)
                 pause = min(pause * 1.5, 0.02)
             group = [json.loads(theirs) for theirs in self.store.multi_get(keys)]
-            # Everyone has read the round before, and a job may report for weeks.
+            # Everyone has read the message before, and a job may report for weeks.
             with contextlib.suppress(RuntimeError):
-                self.store.delete_key(f"{self._meetings - 1}/{self.rank}")
+                self.store.delete_key(f"{self._barriers - 1}/{self.rank}")
             return group
         except dist.DistError as error:
             raise PeerTimeout(
@@ -105,7 +108,6 @@ def _own_store(group: dist.ProcessGroup) -> dist.Store:
     """A part of the group's store that only this buffer uses."""
     # Disjoint groups split from one parent can share a name, and with it a store.
     members = zlib.crc32(str(dist.get_process_group_ranks(group)).encode())
-    store = dist.distributed_c10d._get_process_group_store(group)
-    store = dist.PrefixStore(f"hybrid_ep/{members}", store)
+    store = dist.PrefixStore(f"hybrid_ep/{members}", group_store(group))
     # Construction is collective, so every rank's count of buffers is the same.
     return dist.PrefixStore(str(store.add(f"buffers/{group.rank()}", 1)), store)

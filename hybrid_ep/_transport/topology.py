@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .._core.errors import name_ranks
-from .._core.limits import MAX_NODE_SIZE, MAX_NODES
-from .ipc import Memory, Share
+from .._core.limits import MAX_LOCAL_RANKS, MAX_NODES
+from .ipc import Memory, Sharing
 from .rendezvous import Rendezvous
 
 _DURING = "Buffer()"
@@ -58,16 +58,16 @@ def largest_node(reach: Sequence[Collection[int]]) -> int:
 
     def works(size: int) -> bool:
         return len(reach) % size == 0 and all(
-            rank // size * size + position in theirs
+            rank // size * size + local_rank in theirs
             for rank, theirs in enumerate(reach)
-            for position in range(size)
+            for local_rank in range(size)
         )
 
-    return next(filter(works, range(min(len(reach), MAX_NODE_SIZE), 0, -1)))
+    return next(filter(works, range(min(len(reach), MAX_LOCAL_RANKS), 0, -1)))
 
 
 def _candidates(rank: int, ranks: int, ranks_per_node: int | None) -> range:
-    first, end = max(0, rank - MAX_NODE_SIZE + 1), min(ranks, rank + MAX_NODE_SIZE)
+    first, end = max(0, rank - MAX_LOCAL_RANKS + 1), min(ranks, rank + MAX_LOCAL_RANKS)
     if ranks_per_node is None:
         return range(first, end)
     start = rank - rank % ranks_per_node
@@ -85,15 +85,15 @@ def _try(memory: Memory, rendezvous: Rendezvous, candidates: range, *, fabric: b
         base = rendezvous.build(lambda: memory.reserve(len(candidates) * nbytes), undo=unreserve)
         cleanup.callback(unreserve, base)
         addresses = {peer: base + index * nbytes for index, peer in enumerate(candidates)}
-        share = Share(memory, rendezvous, fabric, addresses, nbytes)
-        cleanup.callback(share.unmap)
-        share.run(mark, _DURING)
+        sharing = Sharing(memory, rendezvous, fabric, addresses, nbytes)
+        cleanup.callback(sharing.unmap)
+        sharing.run(mark, _DURING)
         seen = []
-        for peer in share.mapped:
+        for peer in sharing.mapped:
             with contextlib.suppress(OSError):
                 seen.append([peer, memory.read(addresses[peer], _MARK_BYTES).hex()])
-        group = rendezvous.gather(
-            [mark.hex(), seen, next(iter(share.problems.values()), None)], _DURING
+        group = rendezvous.all_gather(
+            [mark.hex(), seen, next(iter(sharing.problems.values()), None)], _DURING
         )
     reach = [
         {rank} | {peer for peer, found in seen if found == group[peer][0]}

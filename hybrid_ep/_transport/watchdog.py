@@ -6,8 +6,8 @@ import contextlib
 import threading
 import time
 
-from .._core.status import Failure
-from .diagnosis import RollCall
+from .._core.status import Status
+from .diagnosis import Diagnosis
 from .engines import Engine
 from .threads import Thread
 
@@ -17,16 +17,16 @@ _INTERRUPTIBLE_SECONDS = 1.0  # `kInterruptibleNs` in csrc/kernels/barrier.cu
 
 
 class Watchdog:
-    """It reads only the barrier's pulse, so it also sees the replays of a graph. It never uses the
-    store, which may be what has stopped answering."""
+    """It reads only the barrier's heartbeat, so it also sees the replays of a graph. It never uses
+    the store, which may be what has stopped answering."""
 
     def __init__(
-        self, timeout: float, failure: Failure, engine: Engine, roll_call: RollCall
+        self, timeout: float, status: Status, engine: Engine, diagnosis: Diagnosis
     ) -> None:
         self._timeout = timeout
-        self._failure = failure
+        self._status = status
         self._engine = engine
-        self._roll_call = roll_call
+        self._diagnosis = diagnosis
         self._closing = threading.Event()
         self._thread = Thread("watchdog", self._run)
         self._thread.start()
@@ -42,32 +42,32 @@ class Watchdog:
             if healthy:
                 self._engine.close()
             else:
-                # The alarm comes first: an aborted transfer looks finished to the stream.
-                self._roll_call.alarm(None)
+                # The abort flag comes first: an aborted transfer looks finished to the stream.
+                self._diagnosis.abort(None)
                 self._engine.abort()
 
     def _watch(self) -> bool:
         """Until the buffer is closed (True) or has failed."""
-        failure = self._failure
-        pulse, since, next_prompt, interrupts = 0, 0.0, 0.0, 0
+        status = self._status
+        heartbeat, since, next_prompt, interrupts = 0, 0.0, 0.0, 0
         while True:
             closing = self._closing.wait(_TICK_SECONDS)
-            if failure.kind or failure.abandon:
+            if status.failure or status.abort:
                 return False
             if closing:
                 return True
-            if not pulse or failure.pulse != pulse:
-                pulse, since, next_prompt = failure.pulse, time.monotonic(), _TICK_SECONDS
-                interrupts = failure.count_interrupts()
+            if not heartbeat or status.heartbeat != heartbeat:
+                heartbeat, since, next_prompt = status.heartbeat, time.monotonic(), _TICK_SECONDS
+                interrupts = status.count_interrupts()
                 continue
             waited = time.monotonic() - since
             # Read again: being preempted just now must not look like a timeout.
-            if waited > self._timeout and failure.pulse == pulse:
+            if waited > self._timeout and status.heartbeat == heartbeat:
                 return False
-            interrupted = failure.count_interrupts() > min(interrupts, failure.interrupts_seen)
+            interrupted = status.count_interrupts() > min(interrupts, status.interrupts_seen)
             if interrupted and waited > _INTERRUPTIBLE_SECONDS:
-                self._roll_call.leave()
+                self._diagnosis.leave()
                 return False
             if waited >= next_prompt:
-                self._roll_call.prompt()
+                self._diagnosis.prompt()
                 next_prompt = 2 * waited

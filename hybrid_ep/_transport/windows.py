@@ -2,46 +2,48 @@
 
 from __future__ import annotations
 
+import itertools
+
 from .._core.errors import HybridEPError
-from .._core.layout import CONTROL_BYTES, round_up
-from .._core.limits import WINDOW_STRIDE
-from .ipc import Memory, Share
+from .._core.layout import round_up
+from .._core.limits import HEADER_BYTES, WINDOW_STRIDE
+from .ipc import Memory, Sharing
 from .rendezvous import Rendezvous
 
 
 class Windows:
-    """The window of the rank at position p starts at `base + p * WINDOW_STRIDE`.
+    """The window of local rank r starts at `base + r * WINDOW_STRIDE`.
 
     Growing maps more memory behind what is there. Nothing moves and nothing is freed, so kernels
     in flight, earlier plans and captured graphs are all untouched. Suspending frees the memory and
     keeps the addresses.
     """
 
-    def __init__(self, memory: Memory, node_size: int, *, fabric: bool = False) -> None:
+    def __init__(self, memory: Memory, local_ranks: int, *, fabric: bool = False) -> None:
         self._memory = memory
-        self._node_size = node_size
+        self._local_ranks = local_ranks
         self._fabric = fabric
         self._extents: list[int] = []  # the size of each allocation of a window, in order
-        self._control = bytes(CONTROL_BYTES)  # what a window starts with
+        self._header = bytes(HEADER_BYTES)  # what a window starts with
         self._suspended_nbytes = 0
         self.nbytes = 0
-        self.annex = Annex(memory)
-        self.base = memory.reserve(node_size * WINDOW_STRIDE)
+        self.local = LocalAllocation(memory)
+        self.base = memory.reserve(local_ranks * WINDOW_STRIDE)
 
-    @property
-    def first_nbytes(self) -> int:
-        """Of the allocation that each window starts with."""
-        return self._extents[0] if self._extents else 0
+    def is_one_allocation(self, offsets: range) -> bool:
+        """Whether they lie in one, or will once the window has grown to hold them."""
+        ends = itertools.accumulate(self._extents)
+        return not any(offsets.start < end < offsets.stop for end in ends)
 
-    def address(self, position: int, offset: int = 0) -> int:
-        return self.base + position * WINDOW_STRIDE + offset
+    def address(self, local_rank: int, offset: int = 0) -> int:
+        return self.base + local_rank * WINDOW_STRIDE + offset
 
-    def read_control(self, position: int) -> bytes:
+    def read_header(self, local_rank: int) -> bytes:
         """Also while suspended."""
         return (
-            self._memory.read(self.address(position), CONTROL_BYTES)
+            self._memory.read(self.address(local_rank), HEADER_BYTES)
             if self.nbytes
-            else self._control
+            else self._header
         )
 
     def grow(self, nbytes: int, rendezvous: Rendezvous, during: str) -> None:
@@ -49,14 +51,14 @@ class Windows:
         extra = self._shortfall(nbytes)
         if extra <= 0:
             return
-        first = rendezvous.rank - rendezvous.rank % self._node_size
-        ends = {first + p: self.address(p, self.nbytes) for p in range(self._node_size)}
-        share = Share(self._memory, rendezvous, self._fabric, ends, extra)
+        first = rendezvous.rank - rendezvous.rank % self._local_ranks
+        ends = {first + p: self.address(p, self.nbytes) for p in range(self._local_ranks)}
+        sharing = Sharing(self._memory, rendezvous, self._fabric, ends, extra)
         try:
-            share.run(self._first_bytes(), during)
-            rendezvous.settle(next(iter(share.problems.values()), None), during)
+            sharing.run(self._first_bytes(), during)
+            rendezvous.all_gather_status(next(iter(sharing.problems.values()), None), during)
         except BaseException:
-            share.unmap()
+            sharing.unmap()
             raise
         self._extents.append(extra)
         self.nbytes += extra
@@ -64,53 +66,54 @@ class Windows:
     def grow_alone(self, nbytes: int) -> None:
         """Backs every rank's window with this process's memory, to play a whole node by itself."""
         extra = self._shortfall(nbytes)
-        for position in range(self._node_size):
-            address = self.address(position, self.nbytes)
+        for local_rank in range(self._local_ranks):
+            address = self.address(local_rank, self.nbytes)
             self._memory.create(address, extra, False)
             self._memory.write(address, self._first_bytes())
         self._extents.append(extra)
         self.nbytes += extra
 
-    def suspend(self, position: int, keep_first: bool) -> None:
-        """Once the whole node is idle. The control block is kept: plans are known by its epoch."""
-        self._control, self._suspended_nbytes = self.read_control(position), self.nbytes
-        self._unmap(keep=int(keep_first))
-        self.annex.unmap()
+    def suspend(self, local_rank: int, keep: int) -> None:
+        """Once the whole node is idle. The allocations of the first `keep` bytes stay mapped. The
+        header waits on the host, since plans are known by its epoch."""
+        self._header, self._suspended_nbytes = self.read_header(local_rank), self.nbytes
+        self._unmap(keep)
+        self.local.unmap()
 
     def resume(self, rendezvous: Rendezvous) -> None:
         """As `grow`."""
         problem = None
         try:
-            self.annex.map()
+            self.local.map()
         except HybridEPError as error:
             problem = f"rank {rendezvous.rank} {error}"
         try:
-            rendezvous.settle(problem, "resume")
+            rendezvous.all_gather_status(problem, "resume")
             self.grow(self._suspended_nbytes, rendezvous, "resume")
         except BaseException:
-            self.annex.unmap()
+            self.local.unmap()
             raise
 
     def release(self) -> None:
         self._unmap(keep=0)
-        self.annex.release()
-        self._memory.unreserve(self.base, self._node_size * WINDOW_STRIDE)
+        self.local.release()
+        self._memory.unreserve(self.base, self._local_ranks * WINDOW_STRIDE)
 
     def _unmap(self, keep: int) -> None:
-        while len(self._extents) > keep:
+        while self._extents and self.nbytes - self._extents[-1] >= keep:
             extent = self._extents.pop()
             self.nbytes -= extent
-            for position in range(self._node_size):
-                self._memory.unmap(self.address(position, self.nbytes), extent)
+            for local_rank in range(self._local_ranks):
+                self._memory.unmap(self.address(local_rank, self.nbytes), extent)
 
     def _shortfall(self, nbytes: int) -> int:
         return round_up(nbytes, self._memory.granularity) - self.nbytes
 
     def _first_bytes(self) -> bytes:
-        return b"" if self.nbytes else self._control
+        return b"" if self.nbytes else self._header
 
 
-class Annex:
+class LocalAllocation:
     """Memory that no peer maps, and that a rank may add at any time. It too keeps its address."""
 
     def __init__(self, memory: Memory) -> None:

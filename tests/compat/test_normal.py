@@ -96,7 +96,7 @@ def check_round_trip(me, case, async_finish=False):
         group.assert_moved(me.rank, rows, values)
         group.assert_moved(me.rank, row_scales, scales)
         assert row_scales.is_contiguous()
-    assert [built._exchange.settings.num_sms for built in me.built] == [24]
+    assert [built._exchange.config.num_sms for built in me.built] == [24]
     buffer.destroy()
     with pytest.raises(RuntimeError, match="destroyed"):
         buffer.dispatch(x, **layout)

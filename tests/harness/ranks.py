@@ -85,14 +85,15 @@ class Rank:
         """At least so many between nodes. Left alone, a test's few tokens would need only one."""
         self.patch(layout, "count_rounds", lambda *sizes: max(rounds, count_rounds(*sizes)))
 
-    def movers(self, buffer):
-        backend = buffer._exchange.backend
-        return backend.rail_movers if self.nodes > 1 else backend.movers
+    def before_step(self, buffer, **actions):
+        """Calls each action, until the end of the test, before the back end's step of its name."""
+        movers = buffer._exchange.backend.movers
+        self.patch(movers, "before_step", lambda name: actions.get(name, lambda: None)())
 
     def choose_mover(self, backend):
         if self.backend != "cpu":
-            backend.queue.bulk = bulk = self.backend == "cuda-tma"
-            if backend.queue.bulk != bulk:
+            backend.native.tma = bulk = self.backend == "cuda-tma"
+            if backend.native.tma != bulk:
                 pytest.skip("this GPU has no TMA")
 
     def regroup(self, *groups, backend="gloo"):

@@ -183,16 +183,12 @@ def test_memory_that_fails_on_one_rank_fails_on_all_and_changes_nothing(me, call
     check_case(me, Case(tokens=(600,)), buffer)
 
 
-def interrupt_once(owner, name):
-    def interrupt(*_):
-        delattr(owner, name)
-        raise KeyboardInterrupt
-
-    setattr(owner, name, interrupt)
+def interrupt():
+    raise KeyboardInterrupt
 
 
 @pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
-@pytest.mark.parametrize("step", ["planner.demand", "movers.stage", "movers.pull"])
+@pytest.mark.parametrize("step", ["await_counts", "stage", "pull"])
 def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=120)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
@@ -207,9 +203,7 @@ def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
             train()
         assert_final(buffer, plan, x, PeerTimeout, "rank 1")
     else:
-        part, name = step.split(".")
-        owner = me.movers(buffer) if part == "movers" else buffer._exchange.backend.planner
-        interrupt_once(owner, name)
+        me.before_step(buffer, **{step: interrupt})
         with pytest.raises(KeyboardInterrupt):
             train()
         assert_final(buffer, plan, x, HybridEPError, "interrupted by KeyboardInterrupt")
@@ -225,12 +219,12 @@ def test_a_rank_that_missed_a_growth_never_reads_by_the_old_layout(me, interrupt
     if interrupted:
         error, message = PeerTimeout, "rank 1, which has exited or was interrupted"
     if me.rank == 1 and interrupted:
-        interrupt_once(buffer._exchange.layouts, "grow")
+        me.patch(buffer._exchange, "_grow", lambda _: interrupt())
         with pytest.raises(KeyboardInterrupt):
             buffer.plan(routing)
         error, message = HybridEPError, "interrupted by KeyboardInterrupt"
     elif me.rank == 1:
-        me.patch(buffer._exchange.layouts, "grow", lambda _: None)
+        me.patch(buffer._exchange, "_grow", lambda _: None)
     with pytest.raises(error, match=message):
         buffer.plan(routing)
 

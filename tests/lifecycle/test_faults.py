@@ -39,11 +39,11 @@ def test_ctrl_c_ends_a_wait(backend, nodes):
 
 @pytest.mark.ranks(2, "2x2", backends=ONE_MOVER, slow=["cuda-tma-2x2"])
 def test_a_slow_but_healthy_rank_is_waited_for(me):
-    """Longer than a roll call, and than any wait of ours but the default timeout."""
+    """Longer than a failure diagnosis, and than any wait of ours but the default timeout."""
     sizes = {"hidden_size": 64, "num_experts": 2 * me.size, "top_k": 2, "max_tokens": 24}
     settings = {name: value for name, value in me.settings().items() if name != "timeout"}
     buffer = me.cleanup.enter_context(hybrid_ep.Buffer(me.group, **sizes, **settings))
-    assert buffer._exchange.settings.timeout > 100
+    assert buffer._exchange.config.timeout > 100
     group = Group(Case(), me.size, me.nodes)
     plan = group.plan(me, buffer)
     time.sleep((2 if me.nodes == 1 else 6) * (me.rank == 1))
@@ -55,16 +55,15 @@ def test_a_slow_but_healthy_rank_is_waited_for(me):
 def test_counters_pass_32_bits(me):
     buffer = me.buffer()
     backend = buffer._exchange.backend
-    # A window starts with its epoch and its count of notes.
+    # A window starts with its epoch and its count of handshakes.
     start = bytes((ctypes.c_uint64 * 2)(2**32 - 3, 2**32 - 4))
     address, memory = (
         backend.windows.address(me.rank % (me.size // me.nodes)),
         backend.windows._memory,
     )
     memory.write(address, start)
-    backend.begin(None)
-    backend.barrier.done()
-    backend.end()
+    with backend.steps():
+        backend.barrier.done()
     check_case(me, Case(), buffer)
     group, plan = check_case(me, Case(static=MIXED), buffer)
     assert int.from_bytes(memory.read(address, 8), "little") > 2**32
@@ -122,7 +121,7 @@ class Ledger:
 @pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
 def test_running_out_of_memory_names_the_size_on_every_rank_and_leaks_nothing(me):
     me.buffer().close()  # the driver opens descriptors on first use
-    backend_type = hybrid_ep._protocol.construction.find_backend(me.device)
+    backend_type = hybrid_ep._protocol.backend.find_backend(me.device)
     ledger = Ledger(backend_type.open_memory(me.device))
     me.patch(backend_type, "open_memory", staticmethod(lambda _: ledger))
 

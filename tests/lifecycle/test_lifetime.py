@@ -37,10 +37,9 @@ def test_a_closed_buffer_refuses_everything_but_close(me):
 def test_closing_harms_no_peer_that_is_still_reading(me):
     me.use_rounds(1)
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
-    plan, movers = group.plan(me, buffer), me.movers(buffer)
-    pull = movers.pull
+    plan = group.plan(me, buffer)
     if me.rank == 1:
-        movers.pull = lambda *arguments: (me.meet(), pull(*arguments))
+        me.before_step(buffer, pull=me.meet)
     rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
     buffer.close()
     if me.rank != 1:
@@ -92,7 +91,7 @@ def test_a_plan_keeps_its_buffer_alive(me):
 
 def threads_of(buffer):
     rail = buffer._exchange._lifetime.rail
-    return rail._watchdog._thread, rail._roll_call._thread
+    return rail._watchdog._thread, rail._diagnosis._thread
 
 
 @pytest.mark.ranks("2x1", backends=["cpu"])

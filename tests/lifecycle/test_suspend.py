@@ -67,9 +67,8 @@ def test_a_call_in_between_raises_and_harms_nothing(me):
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 def test_it_waits_for_a_peer_that_is_still_reading(me):
     group, buffer = Group(Case(), me.size), me.buffer()
-    plan, movers = group.plan(me, buffer), me.movers(buffer)
-    pull = movers.pull
-    me.patch(movers, "pull", lambda *arguments: (me.dawdle(0.2 * me.rank), pull(*arguments)))
+    plan = group.plan(me, buffer)
+    me.before_step(buffer, pull=lambda: me.dawdle(0.2 * me.rank))
     rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
     buffer.suspend()
     time.sleep(0.1 * me.rank)

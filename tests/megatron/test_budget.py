@@ -118,7 +118,7 @@ def test_outgrowing_the_buffer_between_nodes(me):
     me.patch(hybrid_ep, "Buffer", functools.partial(hybrid_ep.Buffer, ranks_per_node=2))
     test_within_the_budget_as_all_ranks_outgrow_the_buffer(me, recompute=[])
     test_one_rank_outgrows_the_buffer(me)
-    assert [buffer._exchange.settings.nodes for _, buffer in every_buffer()] == [2]
+    assert [buffer._exchange.config.nodes for _, buffer in every_buffer()] == [2]
 
 
 @pytest.mark.ranks(RANKS, backends=["cpu"])

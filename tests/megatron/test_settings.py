@@ -119,7 +119,7 @@ def test_the_timeout_reaches_the_buffer_of_later_layers(me):
     megatron_integration.install()
     layer = make_layer(me, "hybrid_ep")
     train_step(me, layer)
-    assert [b._exchange.settings.timeout for _, b in _buffers.every_buffer()] == [600, 77]
+    assert [b._exchange.config.timeout for _, b in _buffers.every_buffer()] == [600, 77]
 
 
 @pytest.mark.parametrize(("timeout", "error"), [(0, ValueError), ("1", TypeError)])

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from hybrid_ep._transport.diagnosis import Answer, judge
 from hybrid_ep._transport.engines import GlooEngine, NcclEngine
 
 from ..cases import Case, Group, check_case
-from ..lifecycle.test_failures import assert_final, interrupt_once
+from ..lifecycle.test_failures import assert_final, interrupt
 from ..programs import run_ranks
 
 ONE_MOVER = ["cpu", "cuda-tma"]
@@ -135,14 +136,14 @@ def test_what_a_failed_rank_goes_on_sending_is_never_a_result(me, operation):
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     rows, _ = hybrid_ep.dispatch(x, plan)
     buffer.check()
-    rail, barrier = buffer._exchange._protocol._rail, buffer._exchange.backend.barrier
-    me.patch(rail, "_stopped", lambda: 0)
-    ready = barrier.ready
+    protocol, barrier = buffer._exchange._protocol, buffer._exchange.backend.barrier
+    me.patch(rail := protocol._rail, "_stopped", lambda: 0)
+    leaving = Mock(wraps=barrier, ready=lambda *a: (barrier.ready(*a), barrier.leave(a[0])))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rail._roll_call, "alarm", lambda _: None)
+        patch.setattr(rail._diagnosis, "abort", lambda _: None)
         patch.setattr(rail._engine, "abort", lambda: None)
         if me.rank == 3:
-            patch.setattr(barrier, "ready", lambda *a: (ready(*a), barrier.leave(a[0])))
+            patch.setattr(protocol, "_barrier", leaving)
         if operation == "dispatch":
             assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
         else:
@@ -181,7 +182,7 @@ def test_a_lost_store_is_still_a_timeout(me):
             raise dist.DistNetworkError("connection reset")
 
     group, buffer = Group(Case(), me.size, me.nodes), me.impatient_buffer(2)
-    buffer._exchange._protocol._rail._roll_call._store = Gone()
+    buffer._exchange._protocol._rail._diagnosis._store = Gone()
     time.sleep(1.2)  # it is polled once a second
     check_case(me, Case(), buffer)
     if me.rank != 0:
@@ -195,7 +196,7 @@ def test_an_interrupt_leaves_no_transfer_running_in_a_freed_window(me):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     if me.rank == 0:
-        interrupt_once(me.movers(buffer), "stage")
+        me.before_step(buffer, stage=interrupt)
         with pytest.raises(KeyboardInterrupt):
             hybrid_ep.dispatch(x, plan)
         assert not buffer._exchange._protocol._rail._unfinished
@@ -205,7 +206,7 @@ def test_an_interrupt_leaves_no_transfer_running_in_a_freed_window(me):
 
 
 @pytest.mark.ranks("2x1", backends=["cpu"])
-@pytest.mark.parametrize("fault", ["aborted by the sender", "an old note"])
+@pytest.mark.parametrize("fault", ["aborted by the sender", "an old handshake"])
 def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
     """NCCL's can, once it is aborted: the receiver is left with whatever was there before."""
     me.use_rounds(1)
@@ -217,14 +218,14 @@ def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
     def finish(transfer, _):
         finished.append(transfer[0].wait())
         if len(finished) == 2 and fault == "aborted by the sender" and me.rank == 1:
-            buffer._exchange.backend.failure.abandon = 1
-        if len(finished) < 3 or fault != "an old note":
+            buffer._exchange.backend.status.abort = 1
+        if len(finished) < 3 or fault != "an old handshake":
             transfer[2].copy_(transfer[1])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rail._engine, "finish", finish)
         patch.setattr(rail._engine, "abort", lambda: None)
-        patch.setattr(rail._roll_call, "alarm", lambda _: None)
+        patch.setattr(rail._diagnosis, "abort", lambda _: None)
         assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
         me.meet()
 

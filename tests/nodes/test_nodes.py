@@ -53,7 +53,7 @@ def check_nodes(me, nodes, remark, **settings):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         buffer = CASE.buffer(me, max_tokens=1, **settings)
-        me.nodes = buffer._exchange.settings.nodes
+        me.nodes = buffer._exchange.config.nodes
         assert me.nodes == nodes
         check_case(me, CASE, buffer)
     assert len(said) == (remark is not None and me.rank == 0)
@@ -90,7 +90,7 @@ def test_a_fabric_is_used_as_far_as_it_really_reaches(me, domains, nodes, outsid
 def test_two_hosts_with_whatever_fabric_the_card_has(me):
     place_on_hosts(me, "aabb")
     buffer = CASE.buffer(me)
-    me.nodes = buffer._exchange.settings.nodes
+    me.nodes = buffer._exchange.config.nodes
     assert me.nodes == (1 if buffer._exchange.backend.windows._fabric else 2)
     check_case(me, CASE, buffer)
 

@@ -8,7 +8,7 @@ import torch
 
 import hybrid_ep
 from hybrid_ep import combine, dispatch
-from hybrid_ep._protocol.construction import find_backend
+from hybrid_ep._protocol.backend import find_backend
 
 from ..cases import Case, check_case
 
@@ -103,6 +103,6 @@ def test_wrong_calls_on_one_rank_send_nothing(me):
 
 
 def test_cuda_without_the_extension_says_how_to_build_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hybrid_ep._cuda", None)
+    monkeypatch.setitem(sys.modules, "hybrid_ep._cuda.backend", None)
     with pytest.raises(hybrid_ep.HybridEPError, match=r"nvcc .*pip install"):
         find_backend(torch.device("cuda", 0))

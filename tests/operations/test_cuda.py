@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep._core import counters, layout, limits, status
+from hybrid_ep._cpu.layout import Header
 
 from ..cases import MIXED, Case, Group, check_case
 from ..harness import traces
@@ -20,17 +21,14 @@ TMA = ["cuda-tma"]
 
 def test_python_mirrors_the_extension():
     extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
-    from hybrid_ep._cuda.planner import _NEWS_WORDS
 
-    assert extension.MAX_NODE_SIZE == limits.MAX_NODE_SIZE
+    assert extension.MAX_LOCAL_RANKS == limits.MAX_LOCAL_RANKS
     assert extension.MAX_NODES == limits.MAX_NODES
-    assert extension.NOTE_BYTES == layout.NOTE_BYTES
     assert extension.BLOCK_VALUES == layout.BLOCK_VALUES
     assert extension.WINDOW_STRIDE == limits.WINDOW_STRIDE
-    assert extension.CONTROL_BYTES <= counters.COUNTERS_OFFSET
+    assert ctypes.sizeof(Header) <= extension.HEADER_BYTES == limits.HEADER_BYTES
     assert ctypes.sizeof(counters.Counters) == extension.COUNTERS_BYTES
-    assert ctypes.sizeof(status.Failure) == extension.FAILURE_BYTES
-    assert extension.NEWS_WORDS == _NEWS_WORDS
+    assert ctypes.sizeof(status.Status) == extension.STATUS_BYTES
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=BOTH, slow=["2x1"])
@@ -100,31 +98,31 @@ def test_two_streams_share_a_buffer(me):
 
 @pytest.mark.ranks(1, 2, "2x1", backends=TMA)
 def test_results_outside_deterministic_mode(me):
-    """The other tests run in it, which takes another way to allocate."""
+    """The other tests run in it, where torch fills new tensors with NaN."""
     torch.set_deterministic_debug_mode("default")
     me.cleanup.callback(torch.set_deterministic_debug_mode, "warn")
     for case in (Case((24, 0), hidden=391, pad_multiple=(8,)), Case((0,)), Case(static=MIXED)):
         buffer = case.buffer(me)
         check_quantised(me, *check_case(me, case, buffer))
-    direct = buffer._exchange.backend.allocator() is torch._C._dynamo.guards._empty_strided_cuda
-    assert direct == (me.nodes == 1)
 
 
 @pytest.mark.ranks(1, backends=TMA)
 def test_a_plan_that_finds_no_memory_does_not_spoil_the_next(me):
+    from hybrid_ep._cuda.tables import CudaIndices
+
     buffer = me.buffer()
-    planner = buffer._exchange.backend.planner
-    fill = planner._fill
+    allocate = CudaIndices.allocate
 
-    def fill_within_reason(tables, rows, visits):
-        if rows > 1000:
+    def allocate_within_reason(indices, words):
+        if words > 3000:
             raise torch.OutOfMemoryError
-        fill(tables, rows, visits)
+        return allocate(indices, words)
 
-    me.patch(planner, "_fill", fill_within_reason)
+    me.patch(CudaIndices, "allocate", allocate_within_reason)
     with pytest.raises(torch.OutOfMemoryError):
         buffer.plan(torch.tensor([[0, 1]], device=me.device), pad_multiple=1024)
-    check_case(me, Case(), buffer)
+    _, plan = check_case(me, Case(), buffer)
+    assert plan._tables.indices.space.rows < 1000
 
 
 @pytest.mark.ranks(8, "2x4", backends=TMA)
@@ -170,7 +168,9 @@ def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
     kernels = traces.read(profile)["kernel"]
     ours = [kernel for kernel in kernels if "hybrid_ep::" in kernel["name"]]
     pulls = [second for first, second in pairwise(ours) if "ready_kernel" in first["name"]]
-    transfers = [kernel for kernel in kernels if "nccl" in kernel["name"]][1:-1]  # not the notes
+    transfers = [kernel for kernel in kernels if "nccl" in kernel["name"]][
+        1:-1
+    ]  # not the handshakes
     assert len(pulls) == len(transfers) == 4 and all("scatter" in k["name"] for k in pulls)
 
     def span(kernel):

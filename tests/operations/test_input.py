@@ -44,9 +44,8 @@ def test_results_and_gradients(me, hidden):
 def test_peers_read_it_where_it_lies(me):
     """A change that is made after staging would not arrive, if there had been a copy."""
     group, buffer, plan, x = prepare(me)
-    lent, movers = buffer.input_tensor(len(x)).zero_(), me.movers(buffer)
-    stage = movers.stage
-    me.patch(movers, "stage", lambda *arguments: (stage(*arguments), lent.copy_(x)))
+    lent = buffer.input_tensor(len(x)).zero_()
+    me.before_step(buffer, ready=lambda: lent.copy_(x))
     group.assert_dispatched(me.rank, hybrid_ep.dispatch(lent, plan)[0], group.xs)
 
 
@@ -74,10 +73,10 @@ def test_views_and_other_forms(me):
 @pytest.mark.ranks(2, 4, backends=ONE_MOVER)
 def test_a_fill_waits_for_slow_readers(me):
     group, buffer, plan, _ = prepare(me)
-    movers, batches = me.movers(buffer), [group.random_tokens() for _ in range(4)]
-    pull, mine = movers.pull, [xs[me.rank].to(me.device) for xs in batches]
+    batches = [group.random_tokens() for _ in range(4)]
+    mine = [xs[me.rank].to(me.device) for xs in batches]
     if me.rank == 1:
-        me.patch(movers, "pull", lambda *arguments: (me.dawdle(0.05), pull(*arguments)))
+        me.before_step(buffer, pull=lambda: me.dawdle(0.05))
     results = [hybrid_ep.dispatch(filled(buffer, x), plan)[0] for x in mine]
     for rows, xs in zip(results, batches, strict=True):
         group.assert_dispatched(me.rank, rows, xs)
@@ -144,10 +143,9 @@ def test_it_outlives_the_buffer(me):
 def test_a_fill_after_a_timeout_is_never_a_late_readers_result(me):
     me.meet()
     group, buffer = Group(Case(), me.size), me.buffer(timeout=2 if me.rank == 0 else 120)
-    plan, x, movers = group.plan(me, buffer), group.xs[me.rank].to(me.device), me.movers(buffer)
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     if me.rank == 1:
-        pull = movers.pull
-        me.patch(movers, "pull", lambda *arguments: (me.meet(), pull(*arguments)))
+        me.before_step(buffer, pull=me.meet)
     rows, _ = hybrid_ep.dispatch(filled(buffer, x), plan)
     if me.rank == 0:
         buffer.input_tensor(len(x)).fill_(777).sum().item()
@@ -160,18 +158,17 @@ def test_a_fill_after_a_timeout_is_never_a_late_readers_result(me):
 
 
 @pytest.mark.ranks(3, backends=ONE_MOVER)
-def test_a_spoiled_reader_is_not_blamed_for_the_lender(me):
+def test_a_reader_of_an_invalidated_input_is_not_blamed(me):
     _, buffer, plan, x = prepare(me)
-    movers, failure = me.movers(buffer), buffer._exchange.backend.failure
+    status = buffer._exchange.backend.status
     if me.rank == 1:
-        pull = movers.pull
-        me.patch(movers, "pull", lambda *arguments: (me.meet(), me.meet(), pull(*arguments)))
+        me.before_step(buffer, pull=lambda: (me.meet(), me.meet()))
     rows, _ = hybrid_ep.dispatch(x, plan)
     if me.rank != 1:
         buffer.check()
         me.meet()
     if me.rank == 0:
-        failure.abandon = 1  # as its exit would
+        status.abort = 1  # as its exit would
         buffer.input_tensor(len(x)).sum().item()
     if me.rank != 1:
         me.meet()

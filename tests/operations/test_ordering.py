@@ -43,14 +43,11 @@ def test_sizes_become_the_largest_of_the_group(me):
 
 def slow_down_reads(me, buffer, rng):
     """Pauses between *ready* and the read: where a fast peer could overwrite the window."""
-    movers = me.movers(buffer)
-    for name in ("pull", "sum_slots"):
 
-        def late(*arguments, read=getattr(movers, name)):  # noqa: B008
-            me.dawdle(rng.choice((0, 0.02)))
-            read(*arguments)
+    def pause():
+        me.dawdle(rng.choice((0, 0.02)))
 
-        setattr(movers, name, late)
+    me.before_step(buffer, pull=pause, sum_slots=pause)
 
 
 @pytest.mark.ranks(2, 4, *NODES)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hybrid_ep
-from hybrid_ep._core.config import Settings
+from hybrid_ep._core.config import Config
 from hybrid_ep._tools.bench.simulated import SimulatedGroup
 
 from ..cases import FORMS, Case, Group, assert_same, check_case
@@ -89,7 +89,7 @@ def test_random_cases(run, backend, shape, examples):
 def test_groups_up_to_the_limits(me, ranks, local_experts):
     case = Case((5, 0, 9), 24, local_experts, (8, 40), (4,), FORMS, "holes")
     group = Group(case, ranks)
-    first = Settings(0, ranks, case.hidden, group.num_experts, 40, 9, case.dtype, me.device)
+    first = Config(0, ranks, case.hidden, group.num_experts, 40, 9, case.dtype, me.device)
 
     def on_device(tensors):
         return [tensor.to(me.device) for tensor in tensors]

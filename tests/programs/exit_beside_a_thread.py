@@ -35,14 +35,14 @@ class SlowToFree:
 
 def drop_while_the_device_waits():
     backend = buffer._exchange.backend
-    failure = backend.failure
+    status = backend.status
 
     def drain(whole_device=False):
-        while not failure.abandon:
+        while not status.abort:
             time.sleep(0.01)
         time.sleep(0.5)  # so that this thread is the last to hold the back end
 
-    backend.wait_idle, backend.drain = lambda _: bool(failure.abandon), drain
+    backend.wait_idle, backend.drain = lambda _: bool(status.abort), drain
     backend.tensors = SlowToFree()
 
 

@@ -41,12 +41,9 @@ def work(rank, fate, path, device, nodes):
             raise ZeroDivisionError("in its experts")
         if fate == "leaves":
             return buffer.close()
-        backend, number = (
-            buffer._exchange.backend,
-            signal.SIGKILL if fate == "killed" else signal.SIGSTOP,
-        )
-        for movers in (backend.movers, backend.rail_movers):
-            movers.sum_slots = lambda *_: signal.raise_signal(number)
+        number = signal.SIGKILL if fate == "killed" else signal.SIGSTOP
+        movers = buffer._exchange.backend.movers
+        movers.before_step = lambda name: name == "sum_slots" and signal.raise_signal(number)
     y = hybrid_ep.combine(rows, plan)
     # Some need only its push, which may or may not have run.
     assert y.isnan().all() or (fate in FATES[:2] and (y == 4).all())

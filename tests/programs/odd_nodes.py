@@ -21,7 +21,7 @@ with contextlib.ExitStack() as cleanup:
     me.use_rounds(3)
     case = Case(tokens=(24, 7, 40), top_k=(4,), pad_multiple=(8,))
     buffer = case.buffer(me, ranks_per_node=None)
-    me.nodes = buffer._exchange.settings.nodes
+    me.nodes = buffer._exchange.config.nodes
     check_case(me, case, buffer)
     me.meet()
 os.write(1, f"rank {rank} is right on {me.nodes} nodes of {size // me.nodes}\n".encode())

@@ -11,8 +11,10 @@ import hybrid_ep
 class Buffer(hybrid_ep.Buffer):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        found = self._exchange.settings
-        os.write(1, f"rank {found.rank} found {found.nodes} nodes of {found.node_size}\n".encode())
+        found = self._exchange.config
+        os.write(
+            1, f"rank {found.rank} found {found.nodes} nodes of {found.local_ranks}\n".encode()
+        )
 
 
 hybrid_ep.Buffer = Buffer

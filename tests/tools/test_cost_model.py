@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._core.config import Settings
+from hybrid_ep._core.config import Config
 from hybrid_ep._core.layout import lay_out
 from hybrid_ep._core.limits import WINDOW_STRIDE
 from hybrid_ep._cpu import rows as move
+from hybrid_ep._cpu.layout import place
 from hybrid_ep._tools.bench.cluster import Cluster
 from hybrid_ep._tools.bench.contenders import AllToAll
 from hybrid_ep._tools.bench.workload import Workload
@@ -142,9 +143,10 @@ def test_our_memory(me):
 @pytest.mark.parametrize("tokens", [8, 128, 4096])
 def test_groups_too_large_to_run_have_the_librarys_layout(ranks, tokens):
     shape = (7168, 256, 8, tokens, torch.bfloat16, torch.device("cuda"))
-    layout = lay_out(Settings(0, ranks, *shape, nodes=ranks // 8), tokens, 8, lambda *_: 0)
+    config = Config(0, ranks, *shape, nodes=ranks // 8)
+    layout = lay_out(config, tokens, 8, lambda sizes: place(config, sizes))
     cost = cost_model.hybrid_ep(Job(ranks, tokens=tokens), Machine())
-    assert cost.rounds == layout.banks.rounds
+    assert cost.rounds == layout.sizes.rounds.most
     assert cost.memory == pytest.approx(layout.nbytes, rel=1e-3)
 
 

@@ -61,7 +61,7 @@ class Cluster:
         if self.group is not None and error_type is None:
             # The store's host must not leave first. This needs no communicator, as a barrier would.
             self.gather("leaving")
-            self._rendezvous.linger()
+            self._rendezvous.exit_barrier()
             dist.destroy_process_group()
 
     @contextmanager
@@ -103,7 +103,7 @@ class Cluster:
 
     def gather(self, value: Any) -> list[Any]:
         """Collective: every rank's value. It goes through the store, so no kernel waits for it."""
-        return self._rendezvous.gather(value, "a step of the command")
+        return self._rendezvous.all_gather(value, "a step of the command")
 
     def largest(self, value: float) -> float:
         """Collective: the largest of the ranks' values."""

@@ -6,7 +6,6 @@ what the SMs can do with a group's work, and nothing about the links between GPU
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,32 +16,29 @@ from torch import Tensor
 
 from ... import Buffer, Plan
 from ..._arguments import integer
-from ..._core.config import Settings
+from ..._core.config import Config
 from ..._core.layout import lay_out
-from ..._core.limits import MAX_EXPERTS, MAX_NODE_SIZE, MAX_PAD_MULTIPLE
-from ..._core.payload import Cargo
+from ..._core.limits import MAX_EXPERTS, MAX_LOCAL_RANKS, MAX_PAD_MULTIPLE
+from ..._core.payload import Payload, Reduction
 from ..._core.signature import Operation
 from ..._core.tables import Request, Tables
-from ..._protocol.backend import Backend
-from ..._protocol.construction import find_backend
+from ..._protocol.backend import Backend, find_backend
 from ..._transport.windows import Windows
 from .workload import Workload
 
 
 class SimulatedGroup:
-    def __init__(self, settings: Settings, far: bool = False) -> None:
-        """`settings` are rank 0's. With `far`, the other ranks' windows are in host memory."""
-        backend_type = find_backend(settings.device)
-        memory = backend_type.open_memory(settings.device)
-        if far and settings.device.type == "cuda":
+    def __init__(self, config: Config, far: bool = False) -> None:
+        """`config` is rank 0's. With `far`, the other ranks' windows are in host memory."""
+        backend_type = find_backend(config.device)
+        memory: Any = backend_type.open_memory(config.device)
+        if far and config.device.type == "cuda":
             memory = _FarMemory(memory)
-        self._windows = Windows(memory, settings.ranks)
-        self.backends: list[Backend[Any]] = [
-            backend_type(replace(settings, rank=rank), self._windows)
-            for rank in range(settings.ranks)
+        self._windows = Windows(memory, config.ranks)
+        self.backends: list[Backend] = [
+            backend_type(replace(config, rank=rank), self._windows) for rank in range(config.ranks)
         ]
-        planning_bytes = self.backends[0].planner.region_bytes
-        self.layout = lay_out(settings, settings.max_tokens, settings.top_k, planning_bytes)
+        self.layout = lay_out(config, config.max_tokens, config.top_k, self.backends[0].place)
         self._windows.grow_alone(self.layout.nbytes)
 
     @property
@@ -51,13 +47,10 @@ class SimulatedGroup:
         return int(self._windows.nbytes)
 
     @contextmanager
-    def rank(self, rank: int, tables: Tables | None) -> Iterator[Backend[Any]]:
+    def rank(self, rank: int, tables: Tables | None) -> Iterator[Backend]:
         backend = self.backends[rank]
-        backend.begin(tables)
-        try:
+        with backend.steps(tables):
             yield backend
-        finally:
-            backend.end()
 
     def plan(self, routings: Sequence[Tensor], pad_multiple: int) -> list[Tables]:
         plans = [self.publish(rank, routing, pad_multiple) for rank, routing in enumerate(routings)]
@@ -69,25 +62,23 @@ class SimulatedGroup:
         tokens, columns = routing.shape
         request = Request(tokens, columns, routing.dtype is torch.bool, pad_multiple)
         with self.rank(rank, None) as backend:
-            tables: Tables = backend.planner.new_tables(request, self.layout)
-            backend.planner.publish(tables, routing.contiguous())
+            tables = backend.new_tables(request, self.layout)
+            backend.publish_routes(tables, routing.contiguous())
         return tables
 
     def complete(self, rank: int, tables: Tables) -> None:
         with self.rank(rank, None) as backend:
-            backend.planner.count(tables)
-            demand = backend.planner.demand(tables)
-            if not self.layout.holds(demand.tokens, demand.top_k):
-                raise ValueError(f"A simulated group cannot grow to meet {demand}.")
-            backend.planner.fill(tables)
+            required = backend.complete_plan(tables)
+        if required and not self.layout.sizes.holds(required.tokens, required.top_k):
+            raise ValueError(f"A simulated group cannot grow to meet {required}.")
 
     def dispatch(
         self, plans: Sequence[Tables], xs: Sequence[Tensor], probs: Sequence[Tensor]
-    ) -> list[Cargo]:
+    ) -> list[Payload]:
         payloads = []
         for rank, (tables, x) in enumerate(zip(plans, xs, strict=True)):
             rows = x.new_empty(tables.num_rows, x.shape[1])
-            payloads.append(Cargo(x, rows, probs[rank], probs[rank].new_empty(tables.num_rows)))
+            payloads.append(Payload(x, rows, probs[rank], probs[rank].new_empty(tables.num_rows)))
             with self.rank(rank, tables) as backend:
                 backend.movers.stage(tables, payloads[rank])
         for rank, tables in enumerate(plans):
@@ -97,16 +88,17 @@ class SimulatedGroup:
 
     def combine(self, plans: Sequence[Tables], rows: Sequence[Tensor]) -> list[Tensor]:
         """Every rank's tokens."""
+        reductions = [
+            Reduction(theirs, theirs.new_empty(tables.request.tokens, theirs.shape[1]))
+            for tables, theirs in zip(plans, rows, strict=True)
+        ]
         for rank, tables in enumerate(plans):
             with self.rank(rank, tables) as backend:
-                backend.movers.push(tables, rows[rank], None, None)
-        results = []
+                backend.movers.push(tables, reductions[rank])
         for rank, tables in enumerate(plans):
-            y = rows[rank].new_empty(tables.request.tokens, rows[rank].shape[1])
             with self.rank(rank, tables) as backend:
-                backend.movers.sum_slots(tables, rows[rank], None, None, y, None)
-            results.append(y)
-        return results
+                backend.movers.sum_slots(tables, reductions[rank])
+        return [reduction.y for reduction in reductions]
 
     def close(self) -> None:
         for backend in self.backends:
@@ -135,9 +127,9 @@ class Share:
     """Rank 0 of a simulated group that has run a workload once. Each step can then be repeated."""
 
     def __init__(self, workload: Workload, device: torch.device, far: bool = False) -> None:
-        ranks = integer("--share-of", workload.share_of, 2, MAX_NODE_SIZE)
+        ranks = integer("--share-of", workload.share_of, 2, MAX_LOCAL_RANKS)
         self._pad_multiple = integer("--pad-multiple", workload.pad_multiple, 1, MAX_PAD_MULTIPLE)
-        settings = Settings(
+        config = Config(
             rank=0,
             ranks=ranks,
             hidden_size=workload.hidden,
@@ -150,15 +142,16 @@ class Share:
         )
         inputs = [workload.inputs(rank, device) for rank in range(ranks)]
         xs, routings, probs = zip(*inputs, strict=True)
-        self._group = group = SimulatedGroup(settings, far)
+        self._group = group = SimulatedGroup(config, far)
         # The barrier's kernels of a rank that is alone are the real ones, with nobody to wait for.
-        self._alone = SimulatedGroup(replace(settings, ranks=1))
+        self._alone = SimulatedGroup(replace(config, ranks=1))
         plans = group.plan(routings, self._pad_multiple)
         self._routing, self._tables, self.nbytes = routings[0], plans[0], group.nbytes
         payloads = group.dispatch(plans, xs, probs)
         self._y = group.combine(plans, [payload.rows for payload in payloads])[0]
         self._payload = payloads[0]
-        self._in_place = replace(self._payload, in_place=True)
+        self._in_place = self._payload._replace(in_place=True)
+        self._reduction = Reduction(self._payload.rows, self._y)
         self.results = self._payload.rows, self._payload.row_probs, self._y
 
     def plan(self) -> None:
@@ -178,11 +171,11 @@ class Share:
 
     def push(self) -> None:
         with self._group.rank(0, self._tables) as backend:
-            backend.movers.push(self._tables, self._payload.rows, None, None)
+            backend.movers.push(self._tables, self._reduction)
 
     def sum_slots(self) -> None:
         with self._group.rank(0, self._tables) as backend:
-            backend.movers.sum_slots(self._tables, self._payload.rows, None, None, self._y, None)
+            backend.movers.sum_slots(self._tables, self._reduction)
 
     def dispatch(self) -> None:
         """Every launch of a dispatch whose peers are never late."""
@@ -208,26 +201,11 @@ def count_rounds(plan: Plan) -> int:
 def statistics_off(buffer: Buffer) -> Iterator[None]:
     """The movers of a CUDA buffer count nothing meanwhile."""
     backend: Any = buffer._exchange.backend
-    counters, backend.guards.counters = backend.guards.counters, 0
+    backend.native.keeps_statistics = False
     yield
-    backend.guards.counters = counters
+    backend.native.keeps_statistics = True
 
 
 def delay_movers(buffer: Buffer, delay: Callable[[], None]) -> None:
     """Inside each operation, where a fast peer could overwrite a window or read it too soon."""
-
-    def delayed(mover: Callable[..., None]) -> Callable[..., None]:
-        # Weakly, or the movers would be a cycle that keeps the back end alive.
-        method = weakref.WeakMethod(mover)
-
-        def call(*arguments: Any) -> None:
-            delay()
-            if bound := method():
-                bound(*arguments)
-
-        return call
-
-    backend = buffer._exchange.backend
-    movers = backend.rail_movers if buffer.num_nodes > 1 else backend.movers
-    for name in ("stage", "pull", "push", "sum_slots"):
-        setattr(movers, name, delayed(getattr(movers, name)))
+    buffer._exchange.backend.movers.before_step = lambda _: delay()

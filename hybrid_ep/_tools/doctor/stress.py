@@ -69,7 +69,7 @@ class Stress:
             if not all(ours is not None and torch.equal(ours, right) for ours, right in pairs):
                 name, rank = kind.__name__.replace("_", " "), self._rendezvous.rank
                 problem = problem or f"rank {rank}, {name}, near operation {self.operations:,}"
-        group = self._rendezvous.gather([problem, stop], "the self-test")
+        group = self._rendezvous.all_gather([problem, stop], "the self-test")
         if problems := [problem for problem, _ in group if problem]:
             raise WrongResult(
                 f"wrong results on {len(problems)} of {len(group)} ranks; first: {problems[0]}"

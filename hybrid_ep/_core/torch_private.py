@@ -1,0 +1,83 @@
+"""Every private name of torch that we use. None has a public form that does the same as quickly.
+
+A name that torch drops is listed in `MISSING`, which a test holds empty, and its fallback takes
+over. Most are bound here without a wrapper, since every operation calls them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+MISSING: list[str] = []
+
+
+def _find(path: str, fallback: Any) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        MISSING.append(path)
+        return fallback
+
+
+# The public form builds a Stream object, which takes as long as a launch. A CPU build has neither.
+current_stream_handle: Callable[[int], int] = _find(
+    "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+# Without these, selective checkpointing sees the torch operations inside ours.
+count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 0)
+without_dispatch_modes: Callable[[], Any] = _find(
+    "_C._DisableTorchDispatch", contextlib.nullcontext
+)
+
+is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", lambda: True)
+profiler_range: Callable[[str], Any] = _find(
+    "_C._profiler._RecordFunctionFast", torch.profiler.record_function
+)
+
+is_lazy_zero: Callable[[Tensor], bool] = _find(
+    "Tensor._is_zerotensor", lambda tensor: tensor.numel() > 0 and not tensor.data_ptr()
+)
+
+# -1 outside forward-mode differentiation. The fallback sends every call through autograd.
+_find("autograd.forward_ad._current_level", None)
+forward_ad_level: Callable[[], int] = functools.partial(
+    getattr, torch.autograd.forward_ad, "_current_level", 0
+)
+is_functorch_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
+
+
+def direct_apply(function: Any) -> Any:
+    """`Function.apply` without its Python wrapper, which serves only functorch."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+# The public form is missing from the oldest torch that we accept.
+group_store: Callable[[dist.ProcessGroup], dist.Store] = _find(
+    "distributed.distributed_c10d._get_process_group_store", lambda group: group.get_group_store()
+)
+
+
+def set_nccl_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def shut_down(backend: Any) -> None:
+    (getattr(backend, "shutdown", None) or backend._shutdown)()  # public since torch 2.7
+
+
+def keep_in_order(custom_op: Any) -> None:
+    """The compiler may neither move such operators past each other, nor drop one whose result is
+    unused. There is no fallback: without this, compiling has to fail."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(custom_op._opoverload, effects._EffectType.ORDERED)

@@ -1,0 +1,82 @@
+"""Where things lie in a window of host memory."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from .._core.config import Config
+from .._core.counters import Counters
+from .._core.layout import WIDEST_PROB_BYTES, Layout, WindowSizes, round_up
+from .._core.limits import HEADER_BYTES, MAX_LOCAL_RANKS, MAX_NODES
+from .._core.status import RankSet
+
+SUMMARY_WORDS = 6  # a `RequiredSize`, and the shape of the routes that are published behind it
+
+
+class Mailbox(ctypes.Structure):
+    _fields_ = (
+        ("ready", ctypes.c_uint64),
+        ("signature", ctypes.c_uint64),
+        ("plan", ctypes.c_uint64),
+        ("done", ctypes.c_uint64),
+        ("gave_up", ctypes.c_uint64),
+        ("invalidated", ctypes.c_uint64),
+        ("missing", RankSet),
+    )
+
+
+class Handshake(ctypes.Structure):
+    _fields_ = (
+        ("signature", ctypes.c_uint64),
+        ("plan", ctypes.c_uint64),
+        ("number", ctypes.c_uint64),
+    )
+
+
+class Header(ctypes.Structure):
+    """As `WindowHeader` in csrc/host/layout.h."""
+
+    _fields_ = (
+        ("epoch", ctypes.c_uint64),
+        ("handshakes_sent", ctypes.c_uint64),
+        ("mailboxes", Mailbox * MAX_LOCAL_RANKS),
+        ("counters", Counters),
+        ("handshakes", Handshake * (2 * MAX_NODES)),
+    )
+
+
+class Offsets(NamedTuple):
+    """Between nodes, the round buffers and the slots all start at `staged`, as planning does."""
+
+    planning: int
+    staged: int
+    slots: int = 0
+    probs: int = 0
+
+
+def slot_pitch(row_bytes: int) -> int:
+    return round_up(row_bytes, 32)
+
+
+def place(config: Config, sizes: WindowSizes) -> Layout:
+    """In the order of `WindowLayout` in csrc/host/layout.h, which gives the reasons."""
+    rounds, first_routes = sizes.rounds, config.max_tokens * config.top_k
+    if config.nodes > 1:
+        offsets = Offsets(HEADER_BYTES, HEADER_BYTES)
+        rows_nbytes = (4 + sizes.slots_per_token) * rounds.buffer_rows * rounds.widest_pitch
+        nbytes = HEADER_BYTES + max(rows_nbytes, _planning_nbytes(sizes.routes))
+    else:
+        tokens_nbytes = sizes.max_tokens * slot_pitch(sizes.token_bytes)
+        staged = HEADER_BYTES + _planning_nbytes(first_routes)
+        slots = staged + (config.ranks > 1) * tokens_nbytes
+        probs = slots + sizes.slots_per_token * tokens_nbytes
+        planning, nbytes = HEADER_BYTES, probs + sizes.routes * WIDEST_PROB_BYTES
+        if sizes.routes > first_routes:
+            planning, nbytes = nbytes, nbytes + _planning_nbytes(sizes.routes)
+        offsets = Offsets(planning, staged, slots, probs)
+    return Layout(sizes, nbytes, offsets.staged, range(0), (1, 0, 0, 0), offsets)
+
+
+def _planning_nbytes(routes: int) -> int:
+    return round_up(8 * SUMMARY_WORDS + 2 * routes, 1024)
