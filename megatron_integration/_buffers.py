@@ -1,121 +1,89 @@
 """Layers that share a process group share a buffer.
 
-Building one is collective, so every decision to build rests on something that all ranks know.
+Building a buffer and `Buffer.reserve` are collective, so each decision to call them rests on
+something that every rank knows.
 """
 
 from __future__ import annotations
 
-import itertools
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+import contextlib
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import hybrid_ep
-from hybrid_ep._core.config import is_capturing as is_capturing
-
-_NUMBERS = itertools.count()
-
-
-class Purpose(NamedTuple):
-    """What layers must have in common to share a buffer, beside the group and the device."""
-
-    num_experts: int
-    num_sms: int | None
-    timeout: float
 
 
 class SharedBuffer:
-    """Exact plans grow a buffer, but static ones cannot: for them a larger one takes its place.
-
-    It holds no reference to its group, which would keep both alive for good.
-    """
+    """Reserves what static plans need. Holding its group would keep both alive for good."""
 
     def __init__(
-        self, group: dist.ProcessGroup, purpose: Purpose, tokens: Tensor, top_k: int
+        self, group: dist.ProcessGroup, tokens: Tensor, top_k: int, settings: dict[str, Any]
     ) -> None:
-        self.purpose, self.device = purpose, tokens.device
-        self._width, self._dtype = tokens.shape[1], tokens.dtype
-        self.alive: dict[int, hybrid_ep.Buffer] = {}  # by the order of their building
-        self._captured = False
-        self._live_plans: WeakSet[hybrid_ep.Plan] = WeakSet()
-        self._retired: list[tuple[hybrid_ep.Buffer, WeakSet[hybrid_ep.Plan]]] = []
-        self._build(group, len(tokens), top_k)
-
-    def carries(self, tokens: Tensor) -> bool:
-        fits = tokens.shape[1] * tokens.itemsize <= self._width * self._dtype.itemsize
-        return fits and tokens.device == self.device
-
-    def plan(self, routing: Tensor, **options: Any) -> hybrid_ep.Plan:
-        if is_capturing(self.device):
-            self._captured = True
-        elif self._retired:
-            self.close_retired()
-        self._plans += 1
-        plan = self._buffer.plan(routing, **options)
-        self._live_plans.add(plan)
-        return plan
-
-    def close_retired(self) -> None:
-        """Left to go with its last plan, a buffer might be unmapped in the middle of a capture."""
-        for buffer, plans in self._retired.copy():
-            if not plans:
-                buffer.close()
-                self._retired.remove((buffer, plans))
-
-    def make_room(self, group: dist.ProcessGroup, tokens: int = 0, top_k: int = 0) -> None:
-        """For static plans. Every rank gives the same sizes."""
-        if tokens > self.max_tokens or top_k > self._top_k:
-            self._build(group, max(tokens, self.max_tokens), max(top_k, self._top_k))
-
-    def catch_up(self, group: dist.ProcessGroup, top_k: int) -> None:
-        """Makes room for every batch that an exact plan has served."""
-        self.make_room(group, self._buffer._exchange.layouts.latest.max_tokens, top_k)
-
-    def static_plan(
-        self, group: dist.ProcessGroup, routing: Tensor, **options: Any
-    ) -> tuple[hybrid_ep.Plan, int]:
-        """Also says for how many tokens: too few, if only some ranks have outgrown the buffer.
-
-        Ranks that fit never wait, so they cannot be asked. Those that do not fit sign a list and
-        then plan with the others. No plan ends before every rank has begun it, so by then the list
-        is complete, and all who read it see the same.
-        """
-        if len(routing) <= self.max_tokens:
-            return self.plan(routing, **options), len(routing)
-        _refuse_under_capture(self.device)
-        store, key = self._buffer._exchange.rendezvous.store, f"outgrown/{self._plans}"
-        if store is not None:
-            store.add(key, 1)
-            plan = self.plan(routing[: self.max_tokens], **options)
-            self._buffer.check()
-            if store.add(key, 0) < group.size():
-                return plan, self.max_tokens
-        # With room to spare, so that counts which creep upwards do not build one every step.
-        self.make_room(group, max(len(routing), self.max_tokens + self.max_tokens // 8))
-        return self.plan(routing, **options), len(routing)
-
-    def _build(self, group: dist.ProcessGroup, max_tokens: int, top_k: int) -> None:
-        _refuse_under_capture(self.device)
-        buffer = hybrid_ep.Buffer(
+        _refuse_capture(tokens.device)
+        self.settings = settings
+        self.buffer = hybrid_ep.Buffer(
             group,
-            hidden_size=self._width,
+            hidden_size=tokens.shape[1],
             top_k=top_k,
-            max_tokens=max_tokens,
-            dtype=self._dtype,
-            device=self.device,
-            **self.purpose._asdict(),
+            max_tokens=len(tokens),
+            dtype=tokens.dtype,
+            **settings,
         )
-        # Nothing says when a graph has had its last replay, so a captured buffer stays.
-        if self.alive and not self._captured:
-            self._retired.append((self.alive.popitem()[1], self._live_plans))
-        self.alive[next(_NUMBERS)] = self._buffer = buffer
-        self._captured, self._plans, self._live_plans = False, 0, WeakSet()
-        agreed = buffer._exchange.settings
-        self.max_tokens: int = agreed.max_tokens
-        self._top_k: int = agreed.top_k
+        self.row_bytes = tokens.shape[1] * tokens.itemsize
+        self._ranks, self._static_plans = group.size(), 0
+        # Disjoint groups can share a store, and the buffers of one group always do.
+        store = dist.distributed_c10d._get_process_group_store(group)
+        prefix = f"megatron_integration/{dist.get_global_rank(group, 0)}"
+        number = store.add(f"{prefix}/buffers/{group.rank()}", 1)
+        self._store = dist.PrefixStore(f"{prefix}/{number}", store)
+
+    def reserve(self, *, tokens: int = 0, top_k: int = 0) -> None:
+        """Every rank gives the same sizes, so no rank need ask the others when they fit."""
+        if tokens > self.buffer.max_tokens or top_k > self.buffer.top_k:
+            _refuse_capture(self.buffer.device)
+            self.buffer.reserve(max_tokens=tokens or None, top_k=top_k or None)
+
+    def exact_plan_and_reserve(self, routing: Tensor, **options: Any) -> hybrid_ep.Plan:
+        """An exact plan, after which static plans fit every rank's batch too.
+
+        A rank whose batch is too large tells the others by planning an id out of range, which
+        raises on all of them. So a batch that fits costs no extra communication.
+        """
+        fits = len(routing) <= self.buffer.max_tokens
+        with contextlib.suppress(hybrid_ep.RoutingError):
+            sent = routing if fits else torch.full((1, 1), -2, device=routing.device)
+            return self.buffer.plan(sent, **options)
+        self.buffer.reserve(max_tokens=None if fits else self._with_headroom(len(routing)))
+        # If the router itself gave such an id, this raises again.
+        return self.buffer.plan(routing, **options)
+
+    def static_plan(self, routing: Tensor, **options: Any) -> tuple[hybrid_ep.Plan, int]:
+        """The plan and its number of tokens: too few, if only some ranks have outgrown the buffer.
+
+        Ranks whose batch fits never wait, so they cannot be asked. The others add one to a counter
+        in the store, and then plan the tokens that fit. No plan ends before every rank has begun
+        it, so by then the count is final. If it includes every rank, they grow the buffer.
+        """
+        buffer = self.buffer
+        self._static_plans += 1
+        if len(routing) > buffer.max_tokens:
+            _refuse_capture(buffer.device)
+            key = f"outgrown/{self._static_plans}"
+            self._store.add(key, 1)
+            truncated = buffer.plan(routing[: buffer.max_tokens], **options)
+            buffer.check()
+            if self._store.add(key, 0) < self._ranks:
+                return truncated, buffer.max_tokens
+            buffer.reserve(max_tokens=self._with_headroom(len(routing)))
+        return buffer.plan(routing, **options), len(routing)
+
+    def _with_headroom(self, tokens: int) -> int:
+        """So that a batch size that creeps upwards does not grow the buffer at every step."""
+        return max(tokens, self.buffer.max_tokens * 9 // 8)
 
 
 # A buffer lives as long as its group, not its layers. Ranks collect garbage at different times, so
@@ -124,15 +92,19 @@ _BY_GROUP: WeakKeyDictionary[dist.ProcessGroup, list[SharedBuffer]] = WeakKeyDic
 
 
 def shared_buffer(
-    group: dist.ProcessGroup, purpose: Purpose, tokens: Tensor, top_k: int
+    group: dist.ProcessGroup, tokens: Tensor, top_k: int, **settings: Any
 ) -> SharedBuffer:
-    """The group's buffer that can carry these tokens. Collective, if it has to be built."""
+    """The group's first buffer with these settings that is wide enough. Collective, if new."""
     known = _BY_GROUP.setdefault(group, [])
     for shared in known:
-        if shared.purpose == purpose and shared.carries(tokens):
+        if shared.settings == settings and tokens.shape[1] * tokens.itemsize <= shared.row_bytes:
             return shared
-    known.append(SharedBuffer(group, purpose, tokens, top_k))
+    known.append(SharedBuffer(group, tokens, top_k, settings))
     return known[-1]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def not_warmed_up() -> hybrid_ep.HybridEPError:
@@ -142,26 +114,19 @@ def not_warmed_up() -> hybrid_ep.HybridEPError:
     )
 
 
-def _refuse_under_capture(device: torch.device) -> None:
+def _refuse_capture(device: torch.device) -> None:
     if is_capturing(device):
         raise not_warmed_up()
 
 
 def every_buffer() -> list[tuple[dist.ProcessGroup, hybrid_ep.Buffer]]:
-    """In the order of their building, which was collective too."""
-    found = {
-        number: (group, buffer)
-        for group, known in _BY_GROUP.items()
-        for shared in known
-        for number, buffer in shared.alive.items()
-    }
-    return [found[number] for number in sorted(found)]
+    """Oldest first. Building was collective, so collective calls in this order cannot deadlock."""
+    groups = {shared.buffer: group for group, known in _BY_GROUP.items() for shared in known}
+    return [(groups[buffer], buffer) for buffer in hybrid_ep.buffers() if buffer in groups]
 
 
 def suspend() -> None:
     """Gives back the memory of every MoE layer's buffer. Every rank of the model calls it."""
-    for shared in itertools.chain.from_iterable(_BY_GROUP.values()):
-        shared.close_retired()
     for _, buffer in every_buffer():
         buffer.suspend()
 

@@ -102,7 +102,8 @@ def _device() -> None:
     )
     nothing, no_range = _always(None), _always(contextlib.nullcontext())
     _patch(torch.cuda.nvtx, range_push=nothing, range_pop=nothing, range=no_range)
-    _patch(torch._C, _accelerator_emptyHostCache=nothing)
+    if memory := sys.modules.get("torch.accelerator.memory"):  # which older torch lacks
+        _patch(memory, empty_host_cache=nothing)
 
 
 def _streams() -> None:

@@ -10,12 +10,13 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
+import math
 import sys
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
 from hybrid_ep import HybridEPError
-from hybrid_ep._arguments import integer, seconds
 
 from . import _reports, _transformer_engine
 
@@ -45,10 +46,14 @@ def install(
     """
     if not isinstance(fp8_dispatch, bool | None):
         raise TypeError(f"fp8_dispatch must be True, False or None, not {fp8_dispatch!r}.")
-    if report_every is not None:
-        report_every = integer("report_every", report_every, 0)
-    if timeout is not None:
-        timeout = seconds("timeout", timeout)
+    if isinstance(report_every, bool) or not isinstance(report_every, Integral | None):
+        raise TypeError(f"report_every must be an integer, not {report_every!r}.")
+    if isinstance(timeout, bool) or not isinstance(timeout, Real | None):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+    if report_every is not None and report_every < 0:
+        raise ValueError(f"report_every must be at least 0, not {report_every}.")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be positive and finite, not {timeout}.")
     _transformer_engine.hide_if_unusable()
     # Everything is looked up before anything is changed, so a failure leaves Megatron as it was.
     config_type = _require("megatron.core.transformer", "TransformerConfig").TransformerConfig

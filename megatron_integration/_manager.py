@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,77 +10,9 @@ from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantizat
 from torch import Tensor
 
 import hybrid_ep
-from hybrid_ep._core.layout import round_up
 
 from . import _buffers
-from ._buffers import Purpose, SharedBuffer
-
-
-class Planned(NamedTuple):
-    plan: hybrid_ep.Plan
-    counts: Tensor  # of each expert's rows, with its padding
-    tokens: int  # the first so many are in the plan
-
-
-class Planner:
-    """One for each layer. It reads the config at every call, as Megatron's inference changes it."""
-
-    def __init__(self, group: dist.ProcessGroup, top_k: int, config: Any) -> None:
-        self._group = group
-        self._top_k = top_k
-        self._config = config
-        # What eager steps have found out, for a capture, which cannot ask the other ranks.
-        self._most_tokens = 0
-        self._padded_rows: dict[tuple[int, float], int] = {}
-
-    def exact(self, shared: SharedBuffer, routing: Tensor) -> Planned:
-        config = self._config
-        if _buffers.is_capturing(routing.device):
-            raise hybrid_ep.HybridEPError(f"This MoE layer cannot be captured: {NEEDS_CAPACITY}.")
-        plan = shared.plan(routing, pad_multiple=_pad_multiple(config))
-        if config.moe_pad_expert_input_to_capacity:
-            batch = (len(routing), config.moe_expert_capacity_factor)
-            self._padded_rows[batch] = max(plan.split_sizes)
-        if has_capacity(config):
-            shared.catch_up(self._group, self._top_k)
-        # On the CPU, where the experts read them without a second wait for the device.
-        counts = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
-        return Planned(plan, counts, len(routing))
-
-    def within_budget(self, shared: SharedBuffer, routing: Tensor, factor: float) -> Planned:
-        """For `moe_expert_rank_capacity_factor`, whose experts read their counts on the device."""
-        tokens, multiple = len(routing), _pad_multiple(self._config)
-        shared.make_room(self._group, top_k=self._top_k)
-        if getattr(self._config, "moe_hybridep_pad_uneven_dispatch_inputs", False):
-            if not _buffers.is_capturing(routing.device):
-                most = torch.tensor([tokens], device=routing.device)
-                dist.all_reduce(most, dist.ReduceOp.MAX, self._group)
-                self._most_tokens = int(most)
-                shared.make_room(self._group, self._most_tokens)
-            tokens = max(tokens, self._most_tokens)
-        budget = int(tokens * self._config.moe_router_topk * factor)
-        plan, planned = shared.static_plan(
-            self._group,
-            routing,
-            pad_multiple=multiple,
-            capacity=round_up(budget, multiple),
-            zero_unused=True,
-        )
-        return Planned(plan, plan.padded_tokens_per_expert, planned)
-
-    def padded_to_capacity(self, shared: SharedBuffer, routing: Tensor, probs: Tensor) -> Planned:
-        """For drop-and-pad under capture: as many rows as the exact plan of the warm-up had."""
-        config = self._config
-        rows = self._padded_rows.get((len(routing), config.moe_expert_capacity_factor))
-        if rows is None:
-            raise _buffers.not_warmed_up()
-        # The router fills an expert up with tokens of zero prob, and one token may fill them all.
-        # Rows of zeros do as well, and keep the plan's tables to `top_k` routes a token.
-        plan = shared.plan(routing & (probs != 0), expert_capacity=rows, zero_unused=True)
-        device = routing.device if _reads_counts_on_device(config) else "cpu"
-        counts = torch.full(plan.tokens_per_expert.shape, rows, dtype=torch.int64, device=device)
-        return Planned(plan, counts, len(routing))
-
+from ._buffers import SharedBuffer
 
 NEEDS_CAPACITY = (
     "the host waits for the counts, unless moe_pad_expert_input_to_capacity or "
@@ -88,31 +20,12 @@ NEEDS_CAPACITY = (
 )
 
 
-def rank_capacity_factor(config: Any) -> float | None:
-    return getattr(config, "moe_expert_rank_capacity_factor", None)
-
-
-def has_capacity(config: Any) -> bool:
-    return config.moe_pad_expert_input_to_capacity or rank_capacity_factor(config) is not None
-
-
-def _reads_counts_on_device(config: Any) -> bool:
-    settings = ("use_transformer_engine_op_fuser", "moe_use_grouped_tensor")
-    return any(getattr(config, setting, False) for setting in settings)
-
-
-def _pad_multiple(config: Any) -> int:
-    # Where nothing needs padding, 0.21 answers 0, but 0.16.1 answers 16.
-    if not (config.fp8 or config.fp4 or _reads_counts_on_device(config)):
-        return 1
-    return max(1, int(get_align_size_for_quantization(config)))
-
-
 class Manager:
     """Holds a micro-batch's plan only from dispatch to combine; autograd keeps it for backward.
 
     Megatron's schedules read and replace `token_probs`, `routing_map` and `dispatched_probs`.
     When it finds `over_budget` set, it clears `moe_expert_rank_capacity_factor` for one step.
+    The config is read at every call, because Megatron's inference changes it.
     """
 
     def __init__(
@@ -130,9 +43,11 @@ class Manager:
         self._num_experts = num_experts
         self._top_k = top_k
         self._config = config
-        self._planner = Planner(group, top_k, config)
+        # What eager steps have found out, for a capture, which cannot ask the other ranks.
+        self._most_tokens = 0
+        self._padded_rows: dict[tuple[int, float], int] = {}
         self._plan: hybrid_ep.Plan | None = None
-        self._left_out = 0  # tokens that the plan had no room for
+        self._left_out = 0  # tokens past the buffer's max_tokens, which the plan omits
         self.moe_expert_rank_capacity_factor = rank_capacity_factor(config)
         # Made now and only ever changed in place, so that a graph's replays can set it.
         device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
@@ -167,29 +82,37 @@ class Manager:
         if routing.dtype is not torch.bool:
             # The router gives ids, but probs for every expert.
             probs = probs.gather(1, routing.long().clamp(0, self._num_experts - 1))
-        purpose = Purpose(self._num_experts, _num_sms(self._config), self._timeout)
-        shared = _buffers.shared_buffer(self._group, purpose, hidden_states, self._top_k)
+        shared = _buffers.shared_buffer(
+            self._group,
+            hidden_states,
+            self._top_k,
+            num_experts=self._num_experts,
+            device=hidden_states.device,
+            num_sms=_num_sms(self._config),
+            timeout=self._timeout,
+        )
         factor = self.moe_expert_rank_capacity_factor
         pads = self._config.moe_pad_expert_input_to_capacity
+        self._left_out = 0
         if pads and _buffers.is_capturing(routing.device):
-            planned = self._planner.padded_to_capacity(shared, routing, probs)
+            plan, counts = self._drop_and_pad_plan(shared, routing, probs)
             # Only an unknown router can overflow this plan, and nobody would look at a flag.
-            probs = probs.masked_fill(planned.plan.overflowed, torch.nan)
+            probs = probs.masked_fill(plan.overflowed, torch.nan)
         elif factor is not None and not pads:
-            planned = self._planner.within_budget(shared, routing, factor)
+            plan, tokens = self._rank_capacity_plan(shared, routing, factor)
+            counts, self._left_out = plan.padded_tokens_per_expert, len(routing) - tokens
             self.over_budget = self.over_budget.to(routing.device)
-            self.over_budget |= planned.plan.overflowed
+            self.over_budget |= plan.overflowed
+            if self._left_out:
+                # Megatron runs the step again with exact plans, which reserve enough for the next.
+                self.over_budget.fill_(True)
+                hidden_states, probs = hidden_states[:tokens], probs[:tokens]
         else:
-            planned = self._planner.exact(shared, routing)
-        self._plan, self.tokens_per_expert, tokens = planned
-        self._left_out = len(routing) - tokens
-        if self._left_out:
-            # Megatron runs the step again with exact plans, and they make room for the next.
-            self.over_budget.fill_(True)
-            hidden_states, probs = hidden_states[:tokens], probs[:tokens]
-        rows, self.dispatched_probs = hybrid_ep.dispatch(
-            hidden_states, planned.plan, probs, fp8=self._fp8
-        )
+            plan = self._exact_plan(shared, routing)
+            # On the CPU, where the experts read them without a second wait for the device.
+            counts = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
+        self._plan, self.tokens_per_expert = plan, counts
+        rows, self.dispatched_probs = hybrid_ep.dispatch(hidden_states, plan, probs, fp8=self._fp8)
         return rows
 
     def combine(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -214,6 +137,73 @@ class Manager:
 
     def finalize_layer_output(self, output: Tensor) -> Tensor:
         return output
+
+    def _exact_plan(self, shared: SharedBuffer, routing: Tensor) -> hybrid_ep.Plan:
+        config = self._config
+        if _buffers.is_capturing(routing.device):
+            raise hybrid_ep.HybridEPError(f"This MoE layer cannot be captured: {NEEDS_CAPACITY}.")
+        if not has_capacity(config):
+            return shared.buffer.plan(routing, pad_multiple=_pad_multiple(config))
+        shared.reserve(top_k=self._top_k)
+        plan = shared.exact_plan_and_reserve(routing, pad_multiple=_pad_multiple(config))
+        if config.moe_pad_expert_input_to_capacity:
+            batch = (len(routing), config.moe_expert_capacity_factor)
+            self._padded_rows[batch] = max(plan.split_sizes)
+        return plan
+
+    def _rank_capacity_plan(
+        self, shared: SharedBuffer, routing: Tensor, factor: float
+    ) -> tuple[hybrid_ep.Plan, int]:
+        """Also returns how many tokens are in the plan."""
+        tokens, multiple = len(routing), _pad_multiple(self._config)
+        shared.reserve(top_k=self._top_k)
+        if getattr(self._config, "moe_hybridep_pad_uneven_dispatch_inputs", False):
+            if not _buffers.is_capturing(routing.device):
+                most = torch.tensor([tokens], device=routing.device)
+                dist.all_reduce(most, dist.ReduceOp.MAX, self._group)
+                self._most_tokens = int(most)
+                shared.reserve(tokens=self._most_tokens)
+            tokens = max(tokens, self._most_tokens)
+        budget = int(tokens * self._config.moe_router_topk * factor)
+        capacity = budget + -budget % multiple
+        return shared.static_plan(
+            routing, pad_multiple=multiple, capacity=capacity, zero_unused=True
+        )
+
+    def _drop_and_pad_plan(
+        self, shared: SharedBuffer, routing: Tensor, probs: Tensor
+    ) -> tuple[hybrid_ep.Plan, Tensor]:
+        """Under capture: a static plan and its counts, which are those of the warm-up's plan."""
+        config = self._config
+        rows = self._padded_rows.get((len(routing), config.moe_expert_capacity_factor))
+        if rows is None:
+            raise _buffers.not_warmed_up()
+        # The router fills an expert up with tokens of zero prob, and one token may fill them all.
+        # Rows of zeros do as well, and keep the plan's tables to `top_k` routes a token.
+        plan = shared.buffer.plan(routing & (probs != 0), expert_capacity=rows, zero_unused=True)
+        device = routing.device if _reads_counts_on_device(config) else "cpu"
+        counts = torch.full(plan.tokens_per_expert.shape, rows, dtype=torch.int64, device=device)
+        return plan, counts
+
+
+def rank_capacity_factor(config: Any) -> float | None:
+    return getattr(config, "moe_expert_rank_capacity_factor", None)
+
+
+def has_capacity(config: Any) -> bool:
+    return config.moe_pad_expert_input_to_capacity or rank_capacity_factor(config) is not None
+
+
+def _reads_counts_on_device(config: Any) -> bool:
+    settings = ("use_transformer_engine_op_fuser", "moe_use_grouped_tensor")
+    return any(getattr(config, setting, False) for setting in settings)
+
+
+def _pad_multiple(config: Any) -> int:
+    # Where nothing needs padding, 0.21 answers 0, but 0.16.1 answers 16.
+    if not (config.fp8 or config.fp4 or _reads_counts_on_device(config)):
+        return 1
+    return max(1, int(get_align_size_for_quantization(config)))
 
 
 def _num_sms(config: Any) -> int | None:

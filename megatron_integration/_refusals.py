@@ -6,10 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hybrid_ep._core.limits import MAX_EXPERTS
-
 from ._manager import NEEDS_CAPACITY, has_capacity
 
+MAX_EXPERTS = 8192  # a buffer's limit, which it would report only at the first forward pass
 _REASONS = {
     "moe_virtual_expert_load_balance": "it does not move experts between ranks",
     "moe_ep_invariant_combine": "the order of its sums depends on where the experts are",

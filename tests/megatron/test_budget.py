@@ -67,16 +67,16 @@ def test_within_the_budget_as_all_ranks_outgrow_the_buffer(me, recompute):
         make_budgeted_layer(me, 15.0, **settings),
         make_layer(me, "alltoall", **settings),
     )
-    buffers = []
+    sizes = []
     for sequence, rows in ((12, 768), (30, 2048), (9, 768)):
         check_static_step(me, ours, theirs, sequence, rows)
-        buffers += [buffer for _, buffer in every_buffer()]
-    small, large, last = buffers
-    assert last is large and large.nbytes and not small.nbytes
+        [(_, buffer)] = every_buffer()
+        sizes.append((buffer.max_tokens, buffer.nbytes))
+    assert [tokens for tokens, _ in sizes] == [24, 60, 60] and sizes[2] == sizes[1]
 
 
 @pytest.mark.ranks(RANKS, backends=["cpu"])
-def test_a_layer_with_more_routes_gets_room_while_the_first_awaits_its_backward_pass(me):
+def test_a_layer_with_more_routes_grows_the_buffer_while_the_first_awaits_its_backward_pass(me):
     use_new_buffers(me)
     results = []
     for make in (
@@ -118,7 +118,7 @@ def test_outgrowing_the_buffer_between_nodes(me):
     me.patch(hybrid_ep, "Buffer", functools.partial(hybrid_ep.Buffer, ranks_per_node=2))
     test_within_the_budget_as_all_ranks_outgrow_the_buffer(me, recompute=[])
     test_one_rank_outgrows_the_buffer(me)
-    assert [buffer._exchange.config.nodes for _, buffer in every_buffer()] == [2]
+    assert [buffer.num_nodes for _, buffer in every_buffer()] == [2]
 
 
 @pytest.mark.ranks(RANKS, backends=["cpu"])

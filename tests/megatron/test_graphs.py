@@ -98,9 +98,9 @@ def test_whole_layers_replay_with_new_routing(me, kind):
     if kind != "rank capacity":
         theirs = make_layer(me, "alltoall", **DROP_AND_PAD)
     use_a_stream_that_can_capture(me)
-    # The second outgrows the buffer that the first has captured.
+    # The second grows the buffer that the first has captured.
     graphs = [Graph(me, ours, sequence) for sequence in (12, 24)]
-    assert len(_buffers.every_buffer()) == 2
+    assert [buffer.max_tokens for _, buffer in _buffers.every_buffer()] == [48]
     for seed, graph in enumerate(graphs * 2, start=2):
         graph.check(theirs, seed)
     assert not ours.token_dispatcher._comm_manager.over_budget
@@ -137,6 +137,29 @@ def test_a_capture_that_cannot_be_served_says_what_to_do(me, kind):
     with as_if_capturing(), pytest.raises(hybrid_ep.HybridEPError, match=advice):
         train_step(me, layer, 24)
     assert train_step(me, layer, 24)[1]["outputs"].isfinite().all()
+
+
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_a_warm_up_reserves_for_every_rank_and_only_when_one_has_grown(me):
+    use_new_buffers(me)
+    layer, reserved = make_layer(me, "hybrid_ep", **DROP_AND_PAD), []
+    reserve = hybrid_ep.Buffer.reserve
+    me.patch(hybrid_ep.Buffer, "reserve", lambda *a, **k: reserved.append(k) or reserve(*a, **k))
+    # Each expert gets as many rows from the second batch as from the first.
+    for sequences, calls in (((16, 16, 16, 16), 0), ((8, 24, 16, 16), 1), ((20, 8, 8, 24), 1)):
+        eager = train_step(me, layer, sequences[me.rank])[1]
+        with as_if_capturing():
+            assert_close(train_step(me, layer, sequences[me.rank])[1], eager, REORDERED)
+        assert len(reserved) == calls
+
+
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_a_warm_up_does_not_hide_an_id_out_of_range(me):
+    layer = make_layer(me, "hybrid_ep", **DROP_AND_PAD)
+    manager, x = layer.token_dispatcher._comm_manager, random_tokens(me, layer, 2, 0).view(4, -1)
+    manager.setup_metadata(torch.full((4, 2), 99 if me.rank == 1 else 0), torch.ones(4, 8))
+    with pytest.raises(hybrid_ep.RoutingError, match=r"rank 1.*99|99.*rank 1"):
+        manager.dispatch(x)
 
 
 @pytest.mark.ranks(RANKS, backends=["cpu"])

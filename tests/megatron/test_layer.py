@@ -54,7 +54,7 @@ def test_quantised_experts_get_padded_rows_and_counts(me):
 
     ours, theirs = make_layer(me, "hybrid_ep"), make_layer(me, "alltoall")
     # For the dispatcher alone: real FP8 experts need Transformer Engine.
-    config = ours.token_dispatcher._comm_manager._planner._config = make_config("hybrid_ep")
+    config = ours.token_dispatcher._comm_manager._config = make_config("hybrid_ep")
     config.fp8, config.fp8_recipe = "e4m3", "mxfp8"
     multiple = get_align_size_for_quantization(config)
     [(rows, counts, _)], results = train_step(me, ours)

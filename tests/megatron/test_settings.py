@@ -64,6 +64,9 @@ def test_a_setting_that_would_be_ignored_is_refused(me, setting, value):
 
 @on_the_cpu
 def test_too_many_experts_and_a_fake_group_are_refused(me):
+    build_dispatcher(make_config("hybrid_ep", num_moe_experts=8192))
+    with pytest.raises(ValueError, match="limit of 8,192"):  # the dispatcher repeats this number
+        me.buffer(num_experts=8196)
     with pytest.raises(ValueError, match=r"num_moe_experts.*8,196"):
         build_dispatcher(make_config("hybrid_ep", num_moe_experts=8196))
     me.patch(dist, "get_backend", lambda _: "fake")
@@ -122,7 +125,17 @@ def test_the_timeout_reaches_the_buffer_of_later_layers(me):
     assert [b._exchange.config.timeout for _, b in _buffers.every_buffer()] == [600, 77]
 
 
-@pytest.mark.parametrize(("timeout", "error"), [(0, ValueError), ("1", TypeError)])
-def test_a_wrong_timeout_is_refused(timeout, error):
-    with pytest.raises(error, match="timeout"):
-        megatron_integration.install(timeout=timeout)
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("timeout", 0, ValueError),
+        ("timeout", float("nan"), ValueError),
+        ("timeout", "1", TypeError),
+        ("report_every", -1, ValueError),
+        ("report_every", 1.5, TypeError),
+        ("report_every", True, TypeError),
+    ],
+)
+def test_a_wrong_option_is_refused(name, value, error):
+    with pytest.raises(error, match=name):
+        megatron_integration.install(**{name: value})
