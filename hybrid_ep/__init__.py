@@ -1,12 +1,14 @@
 """Dispatch and combine for mixture-of-experts training, fused with permute and padding."""
 
-from . import compat
-from ._buffer import Buffer, buffers
+from ._buffer import Buffer
 from ._core.errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, dispatch, dispatch_quantized
 from ._plan import Plan
 from ._stats import Report, Stats
 from ._version import __version__
+
+# isort: split
+from . import compat  # last, because it imports the names above
 
 __all__ = [
     "Buffer",

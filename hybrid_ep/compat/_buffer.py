@@ -10,18 +10,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arguments import check_group, integer
-from .._core.config import is_capturing
-from .._core.errors import HybridEPError
-from .._core.layout import ceil_div, round_up
-from .._functions import combine, dispatch, dispatch_quantized
-from .._plan import Plan
+import hybrid_ep
+
+from .. import HybridEPError, Plan, combine, dispatch, dispatch_quantized
 from . import _checks as checks
 from . import _ids, _scales
-from ._by_rank import ByRank, room_by_rank
-from ._cache import Member, Pool, Room, likely_device, row_bytes
+from ._by_rank import ByRank, sizes_by_rank
+from ._cache import BufferCache, Sizes, likely_device, row_bytes
+from ._checks import integer
 from ._handle import Handle, make_handle, state_of
-from ._streams import EventHandle, EventOverlap, SideStream
+from ._streams import EventHandle, EventOverlap, SideStream, is_capturing
+
+Tokens = Tensor | tuple[Tensor, Tensor]
+Received = tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None]
+Hook = Callable[[], None] | None
+
+_NODE_SIZE = 8
+_EXTRA_BYTES = 256  # for a token's ids and weights; more would follow in a second exchange
+_TOKEN_BITS = 16  # of a low-latency row's tag; the others hold its rank
+# What a low-latency buffer is first built for. Planning slows as the tokens grow.
+_LOW_LATENCY_TOP_K = 16
+_LOW_LATENCY_MOST_TOKENS = 1024
 
 
 @dataclass
@@ -48,9 +57,6 @@ class LowLatencyHint(int):
     sizes: tuple[int, int, int]  # tokens, hidden, experts
 
 
-_NODE_SIZE = 8
-
-
 def deep_ep_nodes(ranks: int) -> int:
     """DeepEP's normal mode takes its forms from this count, whatever the real nodes are."""
     return ranks // _NODE_SIZE if ranks % _NODE_SIZE == 0 else 1
@@ -62,16 +68,34 @@ def low_latency_token_bytes(hidden: int, num_experts: int) -> int:
 
 
 def low_latency_sizes(tokens: int, hidden: int, num_experts: int) -> tuple[int, int, int]:
-    # A row's origin has 16 bits for its token.
-    tokens = integer("num_max_dispatch_tokens_per_rank", tokens, 1, 2**16)
+    tokens = integer("num_max_dispatch_tokens_per_rank", tokens, 1, 2**_TOKEN_BITS)
     return tokens, integer("hidden", hidden, 1), integer("num_experts", num_experts, 1)
 
 
-_AMPLE_TOP_K = 16
-_AMPLE_TOKENS = 1024  # the most that a bare size is taken to mean; planning slows with it
+class _Request(NamedTuple):
+    x: Tensor
+    scales: Tensor | None
+    in_rank: Tensor
+    per_expert: Tensor
+    ids: Tensor | None
+    weights: Tensor | None
 
 
-class BufferBase:
+@dataclass(slots=True)
+class _LowLatencyState:
+    plan: Plan
+    routing_shape: tuple[int, ...]
+    rows_shape: tuple[int, int, int]
+    combine_input: Tensor | None = None
+
+
+class Buffer:
+    """DeepEP's interface. Arguments that are never read tune kernels that we do not have.
+
+    Normal mode gives one row for each token and rank. Low-latency mode uses static plans in which
+    each expert has rows of its own.
+    """
+
     num_sms: int = 20
 
     def __init__(
@@ -89,16 +113,15 @@ class BufferBase:
         *,
         use_fabric: bool = False,
     ) -> None:
-        check_group(group)
-        checks.lacking(enable_shrink=enable_shrink, comm=comm if group is None else None)
+        checks.unsupported(enable_shrink=enable_shrink, comm=comm if group is None else None)
         self.group = group
-        self.rank, self.group_size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank, self.group_size = checks.rank_and_size(group)
         self.num_nvl_bytes = integer("num_nvl_bytes", num_nvl_bytes, 0)
         self.num_rdma_bytes = integer("num_rdma_bytes", num_rdma_bytes, 0)
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        self._normal, self._low_latency = Pool(group), Pool(group)
+        self._normal, self._low_latency = BufferCache(group), BufferCache(group)
         self._side = SideStream()
         if low_latency_mode and isinstance(num_rdma_bytes, LowLatencyHint):
             self.clean_low_latency_buffer(*num_rdma_bytes.sizes)
@@ -106,10 +129,10 @@ class BufferBase:
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Nothing needs cleaning. This makes room for these sizes, so it is collective."""
+        """Nothing needs cleaning. This reserves these sizes, so it is collective."""
         sizes = low_latency_sizes(num_max_dispatch_tokens_per_rank, hidden, num_experts)
         self._check_experts(num_experts)
-        self._decoding_member(likely_device(self.group), sizes, 2 * hidden, 1)
+        self._low_latency_buffer(likely_device(self.group), sizes, 2 * hidden, 1)
 
     def destroy(self) -> None:
         """Frees the memory once this rank's queued work has run. Local, and may be repeated."""
@@ -145,40 +168,6 @@ class BufferBase:
     def get_local_buffer_tensor(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("hybrid-ep does not support DeepEP's get_local_buffer_tensor.")
 
-    def _decoding_member(
-        self, device: torch.device, sizes: tuple[int, int, int], width: int, top_k: int
-    ) -> Member:
-        """One serves all that `num_rdma_bytes` allows, so ranks may replay different graphs."""
-        most, hidden, experts = sizes
-        allowed = self.num_rdma_bytes // low_latency_token_bytes(hidden, experts)
-        ample = Room(width, min(allowed, _AMPLE_TOKENS), min(experts, _AMPLE_TOP_K))
-        return self._low_latency.static(device, experts, Room(width, most, top_k), None, ample)
-
-    def _check_experts(self, num_experts: int) -> int:
-        """Returns how many are local."""
-        if integer("num_experts", num_experts, 1) % self.group_size:
-            raise ValueError(
-                f"The {num_experts} experts are not a multiple of the {self.group_size} ranks."
-            )
-        return num_experts // self.group_size
-
-
-Tokens = Tensor | tuple[Tensor, Tensor]
-Received = tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None]
-
-_EXTRA_BYTES = 256  # for a token's ids and weights; more would follow in a second exchange
-
-
-class _Request(NamedTuple):
-    x: Tensor
-    scales: Tensor | None
-    in_rank: Tensor
-    per_expert: Tensor
-    ids: Tensor | None
-    weights: Tensor | None
-
-
-class NormalMode(BufferBase):
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -251,9 +240,9 @@ class NormalMode(BufferBase):
         request = _Request(values, scales, in_rank, per_expert, ids, weights)
         alignment = integer("expert_alignment", expert_alignment, 1)
         capacity = integer("num_worst_tokens", num_worst_tokens, 0) or None
-        member = self._member(request, capacity, config)
+        buffer = self._normal_buffer(request, capacity, config)
         received, event = self._side.run(
-            lambda: self._dispatch(member, request, capacity, alignment),
+            lambda: self._dispatch(buffer, request, capacity, alignment),
             request,
             previous_event,
             async_finish,
@@ -292,78 +281,6 @@ class NormalMode(BufferBase):
         sums, event = self._side.run(work, inputs, previous_event, async_finish)
         return *sums, event
 
-    def _member(self, request: _Request, capacity: int | None, config: Config | None) -> Member:
-        x, ranks = request.x, self.group_size
-        num_sms = self.num_sms if config is None else config.num_sms
-        # The worst case is every rank's tokens, so it tells all of them the same size.
-        tokens = max(len(x), ceil_div(capacity or 0, ranks))
-        need = room_by_rank(row_bytes(x) + _EXTRA_BYTES, tokens, ranks, request.ids)
-        if capacity is not None:
-            return self._normal.static(x.device, ranks, need, num_sms)
-        if is_capturing(x.device):
-            raise HybridEPError(
-                "dispatch needs num_worst_tokens or a handle while a CUDA graph is being captured, "
-                "since the host cannot wait there for the number of rows."
-            )
-        return self._normal.exact(x.device, ranks, need, num_sms)
-
-    def _dispatch(
-        self, member: Member, request: _Request, capacity: int | None, alignment: int
-    ) -> Received:
-        x, scales, in_rank, per_expert, ids, weights = request
-        ranks, experts = self.group_size, len(per_expert)
-        local = experts // ranks
-        first = self.rank * local
-        bad_ids = in_rank.new_zeros(1) if ids is None else _ids.any_out_of_range(ids, experts)
-        table = member.gather(torch.cat([_count(in_rank), per_expert.int(), bad_ids.int()]))
-        by_rank, counts = ByRank(member, in_rank, capacity, bad_ids), []
-        if capacity is None:
-            # Here, where the plan has just made the host wait, and not behind the tokens.
-            on_host = table.cpu()
-            _ids.raise_if_out_of_range(on_host[:, -1], experts)
-            totals = on_host.narrow(1, ranks + first, local).sum(0)
-            counts = [round_up(total, alignment) for total in totals.tolist()]
-
-        origins = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
-        # Plus one, so that the zeros of an unused row name no expert.
-        sent_ids = None if ids is None else ids.int() + 1
-        extras = {"scales": scales, "origins": origins, "ids": sent_ids, "weights": weights}
-        rows, received = by_rank.dispatch(x, extras)
-        if ids is not None:
-            local_ids = received["ids"].to(ids.dtype) - (first + 1)
-            elsewhere = (local_ids < 0) | (local_ids >= local)
-            ids = local_ids.masked_fill_(elsewhere, -1)
-            weights = None if weights is None else received["weights"].masked_fill_(elsewhere, 0)
-
-        ends = table[:, :ranks].cumsum(0, dtype=torch.int32)
-        items: tuple[object, ...] = (ends, None, None, received["origins"][:, 0], in_rank, None)
-        if deep_ep_nodes(ranks) > 1:
-            items = (in_rank, *[None] * 5, ends[:, self.rank].contiguous(), *[None] * 3)
-        return _pair(rows, received), ids, weights, counts, make_handle(by_rank, *items)
-
-
-def _count(matrix: Tensor) -> Tensor:
-    return matrix.sum(0, dtype=torch.int32)
-
-
-def _pair(rows: Tensor, received: dict[str, Tensor]) -> Tokens:
-    return (rows, received["scales"]) if "scales" in received else rows
-
-
-Hook = Callable[[], None] | None
-
-_TOKEN_BITS = 16
-
-
-@dataclass(slots=True)
-class _Decoding:
-    plan: Plan
-    routing_shape: tuple[int, ...]
-    rows_shape: tuple[int, int, int]
-    lent: Tensor | None = None
-
-
-class LowLatencyMode(BufferBase):
     @staticmethod
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
@@ -393,7 +310,7 @@ class LowLatencyMode(BufferBase):
     ) -> tuple[Tokens, Tensor, Handle, EventOverlap, Hook]:
         """`[local experts, ranks * most tokens, hidden]`, and each expert's real rows."""
         # Callers pass NVFP4's scales with other formats too, where they mean nothing.
-        checks.lacking(
+        checks.unsupported(
             dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats, use_nvfp4=use_nvfp4
         )
         x = checks.tensor("x", x, (None, None), checks.FLOATS)
@@ -412,7 +329,7 @@ class LowLatencyMode(BufferBase):
             if use_ue8m0 and not round_scale:
                 raise ValueError("use_ue8m0 needs round_scale=True.")
             _scales.check_width(hidden, use_ue8m0)
-        buffer = self._decoding_member(x.device, sizes, row_bytes(x), ids.shape[1]).buffer
+        buffer = self._low_latency_buffer(x.device, sizes, row_bytes(x), ids.shape[1])
 
         def work() -> tuple[Tokens, Tensor, Handle]:
             plan, tags = buffer.plan(ids, expert_capacity=shape[1]), self._tags(ids)
@@ -434,7 +351,7 @@ class LowLatencyMode(BufferBase):
                 totals.add_(counts)
             assert row_tags is not None
             origins = self._origins(row_tags.view(torch.int32).view(shape))
-            state = _Decoding(plan, tuple(ids.shape), (*shape, hidden))
+            state = _LowLatencyState(plan, tuple(ids.shape), (*shape, hidden))
             return received, counts, make_handle(state, *origins, *sizes)
 
         results, event = self._side.run(work, [x, ids, totals], None, async_finish)
@@ -461,15 +378,15 @@ class LowLatencyMode(BufferBase):
         num_sms: int | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """The weighted sum of each token's rows."""
-        checks.lacking(
+        checks.unsupported(
             use_logfmt=use_logfmt,
             combine_wait_recv_cost_stats=combine_wait_recv_cost_stats,
             overlap=overlap,  # the rows would still be being computed
         )
-        state = state_of(handle, _Decoding, "low_latency_dispatch")
-        if zero_copy and state.lent is None:
+        state = state_of(handle, _LowLatencyState, "low_latency_dispatch")
+        if zero_copy and state.combine_input is None:
             raise ValueError("zero_copy needs get_next_low_latency_combine_buffer(handle) first.")
-        given = state.lent if zero_copy else x
+        given = state.combine_input if zero_copy else x
         rows = checks.tensor("x", given, (*state.rows_shape[:2], None), checks.FLOATS)
         ids = checks.tensor("topk_idx", topk_idx, state.routing_shape, checks.IDS, rows)
         weights = checks.tensor("topk_weights", topk_weights, ids.shape, checks.FLOATS, rows)
@@ -494,10 +411,79 @@ class LowLatencyMode(BufferBase):
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """What `zero_copy` reads. An ordinary tensor, since our combine copies none."""
-        state = state_of(handle, _Decoding, "low_latency_dispatch")
-        if state.lent is None:
-            state.lent = handle[0].new_empty(state.rows_shape, dtype=torch.bfloat16)
-        return state.lent
+        state = state_of(handle, _LowLatencyState, "low_latency_dispatch")
+        if state.combine_input is None:
+            state.combine_input = handle[0].new_empty(state.rows_shape, dtype=torch.bfloat16)
+        return state.combine_input
+
+    def _normal_buffer(
+        self, request: _Request, capacity: int | None, config: Config | None
+    ) -> hybrid_ep.Buffer:
+        x, ranks = request.x, self.group_size
+        num_sms = self.num_sms if config is None else config.num_sms
+        # The worst case is every rank's tokens, so it tells all of them the same size.
+        tokens = max(len(x), -(-(capacity or 0) // ranks))
+        need = sizes_by_rank(row_bytes(x) + _EXTRA_BYTES, tokens, ranks, request.ids)
+        if capacity is not None:
+            return self._normal.static(x.device, ranks, need, num_sms)
+        if is_capturing(x.device):
+            raise HybridEPError(
+                "dispatch needs num_worst_tokens or a handle while a CUDA graph is being captured, "
+                "since the host cannot wait there for the number of rows."
+            )
+        return self._normal.exact(x.device, ranks, need, num_sms)
+
+    def _dispatch(
+        self, buffer: hybrid_ep.Buffer, request: _Request, capacity: int | None, alignment: int
+    ) -> Received:
+        x, scales, in_rank, per_expert, ids, weights = request
+        ranks, experts = self.group_size, len(per_expert)
+        local = experts // ranks
+        first = self.rank * local
+        bad_ids = in_rank.new_zeros(1) if ids is None else _ids.any_out_of_range(ids, experts)
+        own = torch.cat([_count(in_rank), per_expert.int(), bad_ids.int()])
+        table = self._normal.all_gather(buffer, own)
+        by_rank, counts = ByRank(buffer, in_rank, capacity, bad_ids), []
+        if capacity is None:
+            # Read now: the plan has just made the host wait, and no tokens are queued yet.
+            on_host = table.cpu()
+            _ids.raise_if_out_of_range(on_host[:, -1], experts)
+            totals = on_host.narrow(1, ranks + first, local).sum(0)
+            counts = [total + -total % alignment for total in totals.tolist()]
+
+        origins = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
+        # Plus one, so that the zeros of an unused row name no expert.
+        sent_ids = None if ids is None else ids.int() + 1
+        extras = {"scales": scales, "origins": origins, "ids": sent_ids, "weights": weights}
+        rows, received = by_rank.dispatch(x, extras)
+        if ids is not None:
+            local_ids = received["ids"].to(ids.dtype) - (first + 1)
+            elsewhere = (local_ids < 0) | (local_ids >= local)
+            ids = local_ids.masked_fill_(elsewhere, -1)
+            weights = None if weights is None else received["weights"].masked_fill_(elsewhere, 0)
+
+        ends = table[:, :ranks].cumsum(0, dtype=torch.int32)
+        items: tuple[object, ...] = (ends, None, None, received["origins"][:, 0], in_rank, None)
+        if deep_ep_nodes(ranks) > 1:
+            items = (in_rank, *[None] * 5, ends[:, self.rank].contiguous(), *[None] * 3)
+        return _pair(rows, received), ids, weights, counts, make_handle(by_rank, *items)
+
+    def _low_latency_buffer(
+        self, device: torch.device, sizes: tuple[int, int, int], width: int, top_k: int
+    ) -> hybrid_ep.Buffer:
+        """One buffer serves all that `num_rdma_bytes` allows, so ranks' graphs may differ."""
+        most, hidden, experts = sizes
+        allowed = self.num_rdma_bytes // low_latency_token_bytes(hidden, experts)
+        if_new = Sizes(0, min(allowed, _LOW_LATENCY_MOST_TOKENS), min(experts, _LOW_LATENCY_TOP_K))
+        return self._low_latency.static(device, experts, Sizes(width, most, top_k), None, if_new)
+
+    def _check_experts(self, num_experts: int) -> int:
+        """Returns how many are local."""
+        if integer("num_experts", num_experts, 1) % self.group_size:
+            raise ValueError(
+                f"The {num_experts} experts are not a multiple of the {self.group_size} ranks."
+            )
+        return num_experts // self.group_size
 
     def _tags(self, ids: Tensor) -> Tensor:
         """Each route's rank and token, as the bits of a prob. They are negative, so an expert's
@@ -523,5 +509,9 @@ def _hook(wanted: bool, event: EventOverlap) -> Hook:
     return (lambda: None) if event.event is None else event.current_stream_wait
 
 
-class Buffer(NormalMode, LowLatencyMode):
-    """DeepEP's interface. Arguments that are never read tune kernels that we do not have."""
+def _count(matrix: Tensor) -> Tensor:
+    return matrix.sum(0, dtype=torch.int32)
+
+
+def _pair(rows: Tensor, received: dict[str, Tensor]) -> Tokens:
+    return (rows, received["scales"]) if "scales" in received else rows

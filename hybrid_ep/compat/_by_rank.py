@@ -8,26 +8,24 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._core.layout import round_up
-from .._core.limits import MAX_TOP_K
-from .._functions import combine, dispatch, dispatch_quantized
+from .. import Buffer, combine, dispatch, dispatch_quantized
 from . import _checks as checks
-from ._cache import Member, Room
+from ._cache import Sizes
 
 
-def room_by_rank(row_bytes: int, tokens: int, ranks: int, ids: Tensor | None) -> Room:
-    """With the tokens that `Member.gather` needs."""
-    top_k = min(ranks, MAX_TOP_K if ids is None else ids.shape[1])
-    return Room(row_bytes, max(tokens, ranks), top_k)
+def sizes_by_rank(row_bytes: int, tokens: int, ranks: int, ids: Tensor | None) -> Sizes:
+    """Includes the token for each rank that `BufferCache.all_gather` sends."""
+    top_k = min(ranks, checks.MAX_TOP_K if ids is None else ids.shape[1])
+    return Sizes(row_bytes, max(tokens, ranks), top_k)
 
 
 class ByRank:
     def __init__(
-        self, member: Member, in_rank: Tensor, capacity: int | None, bad_ids: Tensor | None
+        self, buffer: Buffer, in_rank: Tensor, capacity: int | None, bad_ids: Tensor | None
     ) -> None:
         """Collective. With a capacity, nothing waits, and the unused rows are zeros."""
         self.tokens = len(in_rank)
-        self.plan = member.buffer.plan(in_rank, capacity=capacity, zero_unused=True)
+        self.plan = buffer.plan(in_rank, capacity=capacity, zero_unused=True)
         self.factors: Tensor | None = None
         if capacity is not None:
             # DeepEP's callers have no flag to read here, so a dropped route makes `combine` NaN.
@@ -71,7 +69,8 @@ class ByRank:
                 1, starts[name] // extra.itemsize, extra.shape[1]
             )
 
-        width = round_up(max(1, sum(sizes)), given[names[0]].itemsize)
+        width = max(1, sum(sizes))
+        width += -width % given[names[0]].itemsize
         sent = x.new_empty((len(x), width), dtype=torch.uint8)
         for name in names:
             place(sent, name).copy_(given[name])

@@ -1,19 +1,41 @@
-"""Checks under DeepEP's names. One call here is several of ours, so all come before the first."""
+"""Argument checks under DeepEP's names. They all come before a call's first exchange."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from .._core.dtypes import FLOAT_TYPES
-
+MAX_TOP_K = 1024  # a buffer's limit
 IDS = (torch.int16, torch.int32, torch.int64)
-FLOATS = FLOAT_TYPES
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP32 = (torch.float32,)
 BOOL = (torch.bool,)
+
+
+def rank_and_size(group: Any) -> tuple[int, int]:
+    if isinstance(group, dist.ProcessGroup):
+        return group.rank(), group.size()
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("This rank is not in the group; only its members build the buffer.")
+    if group is not None:
+        raise TypeError(f"group must be a process group or None, not {type(group).__name__}.")
+    return 0, 1
+
+
+def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    number = value if type(value) is int else operator.index(value)
+    if number < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, not {number}.")
+    if highest is not None and number > highest:
+        raise ValueError(f"{name} is {number:,}, past the limit of {highest:,}.")
+    return number
 
 
 def tensor(
@@ -54,14 +76,14 @@ def tokens(name: str, x: Any, scales_name: str, scales: Any) -> tuple[Tensor, Te
 
 
 def same(name: str, given: Any, right: int, why: str) -> None:
-    """A size that is known already. One on the device is not read, as the host would wait."""
+    """Checks a size that is known already, unless reading it would wait for the device."""
     if given is None or (isinstance(given, Tensor) and given.is_cuda):
         return
     if int(given) != right:
         raise ValueError(f"{name} is {int(given)}, but must be {right}: {why}.")
 
 
-def lacking(**arguments: object) -> None:
+def unsupported(**arguments: object) -> None:
     """Refuses any of these that is set."""
     for name, value in arguments.items():
         if value is not None and value is not False:

@@ -9,22 +9,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arguments import check_group, check_matrix, check_weights, integer, row_count
-from .._core.config import is_capturing
-from .._core.errors import HybridEPError
-from .._core.limits import MAX_TOP_K
-from .._core.signature import Operation
-from .._functions import combine, dispatch, dispatch_quantized
-from .._plan import Plan
+from .. import Buffer, HybridEPError, Plan, combine, dispatch, dispatch_quantized
 from . import _checks as checks
 from . import _ids
-from ._by_rank import ByRank, room_by_rank
-from ._cache import Member, Pool, Room, likely_device, row_bytes
+from ._by_rank import ByRank, sizes_by_rank
+from ._cache import BufferCache, Sizes, likely_device, row_bytes
+from ._checks import integer
 from ._handle import Handle, make_handle, state_of
+from ._streams import is_capturing
+
+_USUAL_TOP_K = 8
 
 
 class Routing(NamedTuple):
-    """Checked. A map takes precedence over ids, and probs over weights."""
+    """A call's checked arguments. A map takes precedence over ids, and probs over weights."""
 
     map: Tensor | None
     ids: Tensor | None
@@ -81,29 +79,21 @@ def indices_to_map(
 
 
 @dataclass(slots=True)
-class Permuted:
+class _Permuted:
+    """Behind a handle of `dispatch_with_permute`."""
+
+    buffer: Buffer
     plan: Plan
     tokens: int
-    experts: int
     pad_multiple: int
     index: Tensor | None  # of a plan made from ids
     counts: Tensor
 
-    def combine(self, rows: Tensor, row_probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The probs return to their tokens as `[tokens, experts]`, and weigh nothing."""
-        if row_probs is None:
-            return combine(rows, self.plan), None
-        exchange, tables = self.plan._exchange, self.plan._unpacked()
-        check_matrix("hidden", rows, tables.num_rows, "rows", exchange.settings)
-        check_weights(row_probs, tables.num_rows, exchange.settings)
-        # This is dispatch's backward pass, which publicly only autograd can ask for.
-        y, probs = exchange.combine(Operation.DISPATCH_BACKWARD, tables, rows, None, row_probs)
-        if self.index is None or probs is None:
-            return y, probs
-        return y, _ids.spread(self.index, probs, self.experts)
 
+class _Plain(NamedTuple):
+    """Behind a handle of `dispatch`."""
 
-_USUAL_TOP_K = 8
+    by_rank: ByRank
 
 
 class HybridEpConfigInstance:
@@ -128,7 +118,9 @@ class Configurer:
     buffer_config: BufferConfig
 
 
-class HybridBase:
+class HybridEPBuffer:
+    """Hybrid-EP's interface. Arguments that are never read tune kernels that we do not have."""
+
     def __init__(
         self,
         group: dist.ProcessGroup | None,
@@ -147,9 +139,8 @@ class HybridBase:
         num_of_hybrid_ep_ranks_per_nvlink_domain: int | None = None,
         use_mnnvl: bool | None = None,
     ) -> None:
-        check_group(group)
         self.group = group
-        self.rank, self.group_size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank, self.group_size = checks.rank_and_size(group)
         self._row_bytes = 2 * integer("hidden_dim", hidden_dim, 1)
         self._tokens = integer("max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 0)
         self._local_experts = integer("num_local_experts", num_local_experts, 1)
@@ -158,13 +149,13 @@ class HybridBase:
             (integer(f"num_sms_{of}_api", sms, 1) for of, sms in limits.items() if sms is not None),
             default=None,
         )
-        self._permuting = Pool(group, num_of_hybrid_ep_ranks_per_nvlink_domain)
-        self._plain = Pool(group, num_of_hybrid_ep_ranks_per_nvlink_domain)
+        self._permuting = BufferCache(group, num_of_hybrid_ep_ranks_per_nvlink_domain)
+        self._plain = BufferCache(group, num_of_hybrid_ep_ranks_per_nvlink_domain)
 
-        # Now, because callers read the nodes at once.
+        # Built now, because callers read the number of nodes at once.
         device, experts = likely_device(group), self._local_experts * self.group_size
-        room = Room(self._row_bytes, self._tokens, min(experts, _USUAL_TOP_K))
-        node_size = self._permuting.exact(device, experts, room, self._num_sms).node_size
+        need = Sizes(self._row_bytes, self._tokens, min(experts, _USUAL_TOP_K))
+        node_size = self._permuting.exact(device, experts, need, self._num_sms).ranks_per_node
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = node_size
         self.num_of_nodes = self.group_size // node_size
         self.node_rank, self.local_rank = divmod(self.rank, node_size)
@@ -176,36 +167,6 @@ class HybridBase:
     def empty_jit_cache(self) -> None:
         """There is none: nothing is compiled at run time."""
 
-    @staticmethod
-    def _check_hidden(hidden: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Hybrid-EP moves scales only with 8-bit tokens, and its callers pass them regardless."""
-        if isinstance(hidden, Tensor) and hidden.itemsize > 1:
-            return checks.tensor("hidden", hidden, (None, None), checks.FLOATS), None
-        return checks.tokens("hidden", hidden, "scaling_factor", scales)
-
-    def _count_experts(self, per_rank: int | None, total: int | None) -> int:
-        if per_rank is None:
-            per_rank = self._local_experts
-        experts = integer("num_of_experts_per_rank", per_rank, 1) * self.group_size
-        checks.same("num_of_experts", total, experts, "the local experts times the ranks")
-        return experts
-
-    def _room(self, x: Tensor, top_k: int, group_tokens: int | None = None) -> Room:
-        tokens = x.shape[0]
-        if group_tokens is not None:
-            tokens = integer("num_of_tokens_per_rank", group_tokens, tokens)
-        return Room(max(self._row_bytes, row_bytes(x)), max(self._tokens, tokens), top_k)
-
-    def _exact_member(self, x: Tensor, experts: int) -> Member:
-        need = self._room(x, min(experts, _USUAL_TOP_K))
-        return self._permuting.exact(x.device, experts, need, self._num_sms)
-
-
-class _Plain(NamedTuple):
-    by_rank: ByRank
-
-
-class PlainCalls(HybridBase):
     def dispatch(
         self,
         hidden: Tensor,
@@ -226,7 +187,7 @@ class PlainCalls(HybridBase):
         experts, count = self._count_experts(None, num_of_experts), num_dispatched_tokens
         routing = check_routing(x, experts, routing_map, topk_idx, probs, topk_weights)
         if handle is None:
-            by_rank, routed = self._plan(x, routing, experts, count, num_of_tokens_per_rank)
+            by_rank, routed = self._plan_by_rank(x, routing, experts, count, num_of_tokens_per_rank)
         else:
             by_rank, routed = state_of(handle, _Plain, "HybridEPBuffer.dispatch").by_rank, None
             by_rank.check_tokens("hidden", x)
@@ -260,42 +221,6 @@ class PlainCalls(HybridBase):
             probs = torch.nn.functional.pad(probs, (self.node_rank * width, nodes_after * width))
         return by_rank.combine(rows), by_rank.combine(probs)
 
-    def _plan(
-        self, x: Tensor, routing: Routing, experts: int, rows: int | None, group_tokens: int | None
-    ) -> tuple[ByRank, Tensor]:
-        """Also returns the routing as a map."""
-        routed, ranks, bad_ids = routing.given(), self.group_size, None
-        ids = None if routed is routing.map else routed
-        row_bytes, tokens, _ = self._room(x, 1, group_tokens)
-        # A token's fp32 probs and its map travel behind it, from a 16-byte boundary.
-        need = room_by_rank(row_bytes + 5 * experts + 32, tokens, ranks, ids)
-        if rows is not None:
-            rows = integer("num_dispatched_tokens", rows, 0)
-            member = self._plain.static(x.device, ranks, need, self._num_sms)
-        elif is_capturing(x.device):
-            raise HybridEPError(
-                "dispatch needs num_dispatched_tokens or a handle while a CUDA graph is being "
-                "captured, since the host cannot wait there for the number of rows."
-            )
-        else:
-            member = self._plain.exact(x.device, ranks, need, self._num_sms)
-        if ids is not None:
-            routed = _ids.count_routes(ids, experts) > 0
-            bad_ids = _ids.any_out_of_range(ids, experts)
-            if rows is None:
-                _ids.raise_if_out_of_range(member.gather(bad_ids.int())[:, 0], experts)
-        in_rank = routed.unflatten(1, (ranks, self._local_experts)).any(2)
-        return ByRank(member, in_rank, rows, bad_ids), routed
-
-
-def _share(matrix: Tensor, which: int, shares: int) -> Tensor:
-    width = matrix.shape[1] // shares
-    return matrix.narrow(1, which * width, width).contiguous()
-
-
-class HybridEPBuffer(PlainCalls):
-    """Hybrid-EP's interface. Arguments that are never read tune kernels that we do not have."""
-
     def dispatch_with_permute(
         self,
         *,
@@ -320,10 +245,10 @@ class HybridEPBuffer(PlainCalls):
         """Rows grouped by expert, their probs and scales, the padded counts, and the handle."""
         x, scales = self._check_hidden(hidden, scaling_factor)
         if handle is not None:
-            state = state_of(handle, Permuted, "dispatch_with_permute")
+            state = state_of(handle, _Permuted, "dispatch_with_permute")
             checks.tensor("hidden", x, (state.tokens, None), None)
             checks.same("pad_multiple", pad_multiple or None, state.pad_multiple, "the handle's")
-            plan, experts, index = state.plan, state.experts, state.index
+            plan, experts, index = state.plan, state.buffer.num_experts, state.index
             checks.same("num_permuted_tokens", num_permuted_tokens, plan.num_rows, "the handle's")
             routing = check_routing(x, experts, None, topk_idx, probs, topk_weights)
             sent = (
@@ -348,23 +273,26 @@ class HybridEPBuffer(PlainCalls):
         index = None if given is routing.map else _ids.as_index(given, experts)
         sent = routing.probs_by_expert(experts) if index is None else routing.probs_by_column(index)
 
-        # From an exact plan's wait to the dispatch, the device is idle. So all else is outside.
         if num_permuted_tokens is None:
-            buffer = self._exact_member(x, experts).buffer
+            need = self._sizes(x, min(experts, _USUAL_TOP_K))
+            buffer = self._permuting.exact(x.device, experts, need, self._num_sms)
+            # The device is idle from this plan's wait to the dispatch, so nothing comes between.
             plan = buffer.plan(given, pad_multiple=pad_multiple)
             results = _send(x, scales, plan, sent)
             overflowed = self._never_overflowed
         else:
-            plan = self._static_plan(
-                x, given, experts, pad_multiple, num_permuted_tokens, num_of_tokens_per_rank
-            )
+            rows = _check_capacity(num_permuted_tokens, pad_multiple, given)
+            # A map may give a token every expert, as padding to a capacity does.
+            need = self._sizes(x, given.shape[1], num_of_tokens_per_rank)
+            buffer = self._permuting.static(x.device, experts, need, self._num_sms)
+            plan = buffer.plan(given, pad_multiple=pad_multiple, capacity=rows, zero_unused=True)
             results = _send(x, scales, plan, sent)
             overflowed = plan.overflowed.int()[None]
         if non_blocking:
             counts = plan.padded_tokens_per_expert
         else:
             counts = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
-        state = Permuted(plan, x.shape[0], experts, pad_multiple, index, counts)
+        state = _Permuted(buffer, plan, x.shape[0], pad_multiple, index, counts)
         items = (plan.tokens_per_expert, state.tokens, None, overflowed)
         return *results, counts, make_handle(state, *[None] * 7, *items)
 
@@ -380,33 +308,93 @@ class HybridEPBuffer(PlainCalls):
         num_dispatched_tokens: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The plain sum of each token's rows, and their probs as `[tokens, experts]`."""
-        state = state_of(handle, Permuted, "dispatch_with_permute")
+        state = state_of(handle, _Permuted, "dispatch_with_permute")
         checks.same("pad_multiple", pad_multiple or None, state.pad_multiple, "the handle's")
         rows = checks.tensor("hidden", hidden, (state.plan.num_rows, None), checks.FLOATS)
-        if probs is not None:
-            probs = checks.tensor("probs", probs, (len(rows),), checks.FLOATS, rows)
-        return state.combine(rows, probs)
+        if probs is None:
+            return combine(rows, state.plan), None
+        probs = checks.tensor("probs", probs, (len(rows),), checks.FLOATS, rows)
+        return combine(rows, state.plan), self._combine_probs(state, probs)
 
-    def _static_plan(
-        self,
-        x: Tensor,
-        routing: Tensor,
-        experts: int,
-        pad_multiple: int,
-        rows: int,
-        group_tokens: int | None,
-    ) -> Plan:
-        rows = row_count("num_permuted_tokens", rows, pad_multiple)
-        # A map may give a token every expert, as padding to a capacity does.
-        top_k = routing.shape[1]
-        if top_k > MAX_TOP_K:
-            raise NotImplementedError(
-                f"With num_permuted_tokens, hybrid-ep supports a routing_map of up to "
-                f"{MAX_TOP_K} experts, not {top_k}. Give topk_idx."
+    def _combine_probs(self, state: _Permuted, probs: Tensor) -> Tensor:
+        """Each row's prob goes in its expert's column of a row of zeros, and those are combined."""
+        plan, experts = state.plan, state.buffer.num_experts
+        rows = torch.arange(len(probs), dtype=torch.int32, device=probs.device)
+        index = torch.bucketize(rows, plan.expert_offsets[:-1], right=True)
+        index += self.rank * experts // self.group_size
+        # The GPU combines no fp64.
+        sent = probs.float() if probs.is_cuda and probs.dtype is torch.float64 else probs
+        matrix = _ids.spread(index[:, None], sent[:, None], experts)
+        columns = 2 * state.buffer.hidden_size // sent.itemsize  # that fit in the buffer's row
+        parts = [combine(part, plan) for part in matrix.split(columns, 1)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).to(probs.dtype)
+
+    def _plan_by_rank(
+        self, x: Tensor, routing: Routing, experts: int, rows: int | None, group_tokens: int | None
+    ) -> tuple[ByRank, Tensor]:
+        """Also returns the routing as a map."""
+        routed, ranks, bad_ids = routing.given(), self.group_size, None
+        ids = None if routed is routing.map else routed
+        row_bytes, tokens, _ = self._sizes(x, 1, group_tokens)
+        # A token's fp32 probs and its map travel behind it, from a 16-byte boundary.
+        need = sizes_by_rank(row_bytes + 5 * experts + 32, tokens, ranks, ids)
+        if rows is not None:
+            rows = integer("num_dispatched_tokens", rows, 0)
+            buffer = self._plain.static(x.device, ranks, need, self._num_sms)
+        elif is_capturing(x.device):
+            raise HybridEPError(
+                "dispatch needs num_dispatched_tokens or a handle while a CUDA graph is being "
+                "captured, since the host cannot wait there for the number of rows."
             )
-        need = self._room(x, top_k, group_tokens)
-        buffer = self._permuting.static(x.device, experts, need, self._num_sms).buffer
-        return buffer.plan(routing, pad_multiple=pad_multiple, capacity=rows, zero_unused=True)
+        else:
+            buffer = self._plain.exact(x.device, ranks, need, self._num_sms)
+        if ids is not None:
+            routed = _ids.count_routes(ids, experts) > 0
+            bad_ids = _ids.any_out_of_range(ids, experts)
+            if rows is None:
+                flags = self._plain.all_gather(buffer, bad_ids.int())[:, 0]
+                _ids.raise_if_out_of_range(flags, experts)
+        in_rank = routed.unflatten(1, (ranks, self._local_experts)).any(2)
+        return ByRank(buffer, in_rank, rows, bad_ids), routed
+
+    @staticmethod
+    def _check_hidden(hidden: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Hybrid-EP moves scales only with 8-bit tokens, and its callers pass them regardless."""
+        if isinstance(hidden, Tensor) and hidden.itemsize > 1:
+            return checks.tensor("hidden", hidden, (None, None), checks.FLOATS), None
+        return checks.tokens("hidden", hidden, "scaling_factor", scales)
+
+    def _count_experts(self, per_rank: int | None, total: int | None) -> int:
+        if per_rank is None:
+            per_rank = self._local_experts
+        experts = integer("num_of_experts_per_rank", per_rank, 1) * self.group_size
+        checks.same("num_of_experts", total, experts, "the local experts times the ranks")
+        return experts
+
+    def _sizes(self, x: Tensor, top_k: int, group_tokens: int | None = None) -> Sizes:
+        tokens = x.shape[0]
+        if group_tokens is not None:
+            tokens = integer("num_of_tokens_per_rank", group_tokens, tokens)
+        return Sizes(max(self._row_bytes, row_bytes(x)), max(self._tokens, tokens), top_k)
+
+
+def _share(matrix: Tensor, which: int, shares: int) -> Tensor:
+    width = matrix.shape[1] // shares
+    return matrix.narrow(1, which * width, width).contiguous()
+
+
+def _check_capacity(given: Any, pad_multiple: int, routing: Tensor) -> int:
+    rows = integer("num_permuted_tokens", given, 0)
+    if rows % pad_multiple:
+        raise ValueError(
+            f"num_permuted_tokens={rows} must be a multiple of pad_multiple={pad_multiple}."
+        )
+    if routing.shape[1] > checks.MAX_TOP_K:
+        raise NotImplementedError(
+            f"With num_permuted_tokens, hybrid-ep supports a routing_map of up to "
+            f"{checks.MAX_TOP_K} experts, not {routing.shape[1]}. Give topk_idx."
+        )
+    return rows
 
 
 def _send(

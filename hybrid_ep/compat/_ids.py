@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._core.errors import RoutingError, name_ranks
+from .. import RoutingError
 
 
 def as_index(ids: Tensor, experts: int) -> Tensor:
@@ -41,8 +41,8 @@ def any_out_of_range(ids: Tensor, experts: int) -> Tensor:
 
 def raise_if_out_of_range(flags: Tensor, experts: int) -> None:
     """`flags` has every rank's `any_out_of_range`, so all raise together."""
-    if ranks := [rank for rank, flag in enumerate(flags.tolist()) if flag]:
+    if ranks := [f"rank {rank}" for rank, flag in enumerate(flags.tolist()) if flag]:
         raise RoutingError(
-            f"topk_idx on {name_ranks(ranks)} has an id out of range: ids must be from 0 to "
+            f"topk_idx on {', '.join(ranks)} has an id out of range: ids must be from 0 to "
             f"{experts - 1}, or -1 for no expert."
         )

@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from .._core.errors import HybridEPError
+from .. import HybridEPError
 from ._buffer import Buffer, Config
 from ._hybrid import HybridEPBuffer, HybridEpConfigInstance, indices_to_map
 from ._streams import EventHandle, EventOverlap

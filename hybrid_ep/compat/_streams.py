@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._core.config import is_capturing
-
 Results = TypeVar("Results")
 
 
@@ -60,7 +58,7 @@ class SideStream:
         previous_event: EventOverlap | None,
         async_finish: bool,
     ) -> tuple[Results, EventOverlap]:
-        """`inputs` are all the tensors that `work` uses but does not make. The first is given."""
+        """`inputs` are all the tensors that `work` reads or overwrites. The first is not None."""
         if not isinstance(previous_event, EventOverlap | None):
             raise TypeError(
                 f"previous_event must be an EventOverlap, not {type(previous_event).__name__}."
@@ -87,6 +85,10 @@ class SideStream:
         for tensor in _tensors(results):
             tensor.record_stream(caller)
         return results, EventOverlap(finished)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _wait_for(previous: EventOverlap | None) -> None:

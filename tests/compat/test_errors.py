@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hybrid_ep
-from hybrid_ep.compat import _hybrid
+from hybrid_ep.compat import _cache, _hybrid
 
 from .test_install import import_deep_ep
 from .test_normal import lay_out
@@ -164,3 +164,47 @@ def test_a_capture_refuses_counts_on_the_host(me):
         ({"non_blocking": False}, hybrid_ep.HybridEPError, "needs non_blocking=True"),
         ({"non_blocking": False, "num_permuted_tokens": None}, RuntimeError, "being captured"),
     )
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_a_capture_refuses_to_grow_a_buffer(me):
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 128, 4, 2)
+    given = {"hidden": X, "routing_map": MAP, "num_permuted_tokens": 16, "non_blocking": True}
+    me.patch(_cache, "is_capturing", lambda _: True)
+    check_refusals(
+        me,
+        buffer.dispatch_with_permute,
+        given,
+        ({"num_of_tokens_per_rank": 5}, hybrid_ep.HybridEPError, "once before the capture"),
+        ({"hidden": X.float()}, hybrid_ep.HybridEPError, "once before the capture"),
+    )
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_a_static_map_may_have_as_many_experts_as_a_buffers_top_k(me):
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 128, 4, 1024)
+    routed = torch.ones(4, 1025, dtype=torch.bool)
+    wider = {"routing_map": routed, "num_of_experts_per_rank": 1025}
+    check_refusals(
+        me,
+        buffer.dispatch_with_permute,
+        {"hidden": X, "routing_map": routed[:, 1:], "num_permuted_tokens": 16},
+        (wider, NotImplementedError, "up to 1024 experts, not 1025"),
+    )
+    with pytest.raises(ValueError, match="limit of 1,024"):
+        me.buffer(top_k=1025)
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_wrong_arguments_of_the_constructors(me):
+    deep_ep = import_deep_ep(me)
+    for make in (deep_ep.Buffer, lambda group, size: deep_ep.HybridEPBuffer(group, size, 4, 2)):
+        check_refusals(
+            me,
+            lambda group, size, make=make: make(group, size),
+            {"group": None, "size": 8},
+            ({"group": "world"}, TypeError, "group must be a process group or None, not str"),
+            ({"group": torch.distributed.GroupMember.NON_GROUP_MEMBER}, ValueError, "not in the"),
+            ({"size": 8.0}, TypeError, "must be an integer, not 8.0"),
+            ({"size": -1}, ValueError, "must be at least"),
+        )

@@ -1,9 +1,14 @@
 """`deep_ep.HybridEPBuffer`."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
+
+import hybrid_ep
+from hybrid_ep.compat import _cache
 
 from ..cases import Case, Group, assert_same
 from ..reference import Reference
@@ -228,4 +233,46 @@ def test_it_grows_and_earlier_handles_stay_valid(me):
         outputs = group.random_rows()
         y, _ = buffer.combine_with_unpermute(hidden=group.soiled(me, outputs), handle=handle)
         group.assert_combined(me.rank, y, outputs)
-    assert {built._exchange.config.num_sms for built in me.built} == {5}
+    assert {built._exchange.settings.num_sms for built in me.built} == {5}
+    # The constructor's, the static one, one for wider rows, and one for more experts.
+    assert len(me.built) == 4 and me.built[1].max_tokens == 40
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_buffer_that_is_too_narrow_lasts_as_long_as_a_handle_or_a_graph(me, captured):
+    buffer = make_buffer(me)
+    me.patch(_cache, "Buffer", hybrid_ep.Buffer)  # the harness's would hold on to them
+    routed = torch.ones(4, 6, dtype=torch.bool)
+
+    def dispatch(width):
+        x = torch.ones(4, width, dtype=torch.bfloat16)
+        return buffer.dispatch(x, routing_map=routed, num_dispatched_tokens=8)
+
+    rows, _, _, handle = dispatch(128)
+    narrow = weakref.ref(hybrid_ep.buffers()[-1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_cache, "is_capturing", lambda _: captured)
+        dispatch(128)
+    dispatch(256)
+    assert (buffer.combine(rows, None, handle)[0] == 2).all()
+    del handle
+    gc.collect()
+    assert (narrow() is not None) == captured
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("local_experts", [1, 21])
+def test_probs_return_whatever_their_type_and_the_width_of_a_row(me, local_experts, dtype):
+    """With 42 experts, a token's probs are wider than the buffer's row. One of them is infinite."""
+    buffer = import_deep_ep(me).HybridEPBuffer(me.group, 8, 16, local_experts)
+    draw = torch.Generator().manual_seed(me.rank)
+    probs = torch.rand(9, 2 * local_experts, generator=draw).to(me.device, dtype)
+    probs[0, 1] = torch.inf
+    x, routed = probs.new_ones(9, 8, dtype=torch.bfloat16), probs > 0.5
+    rows, row_probs, _, _, handle = buffer.dispatch_with_permute(
+        hidden=x, routing_map=routed, probs=probs, pad_multiple=4
+    )
+    _, returned = buffer.combine_with_unpermute(hidden=rows, probs=row_probs, handle=handle)
+    assert returned.dtype == dtype and torch.equal(returned, probs.where(routed, 0))

@@ -134,11 +134,12 @@ def test_each_graph_has_its_own_most_tokens(me):
             return rows, counts, handle, buffer.low_latency_combine(rows, ids, weights, handle)[0]
 
         if most > MOST:
-            # This needs another buffer, which must leave the graphs above as they are.
+            # This grows the buffer, which must leave the graphs above as they are.
+            assert me.built[0].max_tokens == MOST
             step()
         else:
             steps[most] = inputs, without_host_wait(me, step)
-    assert len(me.built) == 2
+    assert [built.max_tokens for built in me.built] == [20]
     for seed, mosts in enumerate([(8, 8), (2, 2), (4, 8), (8, 4)]):
         group = make_group(me, mosts, tokens=mosts, routing="unrouted", top_k=(4,), seed=seed)
         group.routings = [
