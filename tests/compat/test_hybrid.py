@@ -233,7 +233,7 @@ def test_it_grows_and_earlier_handles_stay_valid(me):
         outputs = group.random_rows()
         y, _ = buffer.combine_with_unpermute(hidden=group.soiled(me, outputs), handle=handle)
         group.assert_combined(me.rank, y, outputs)
-    assert {built._exchange.settings.num_sms for built in me.built} == {5}
+    assert {built._exchange.config.num_sms for built in me.built} == {5}
     # The constructor's, the static one, one for wider rows, and one for more experts.
     assert len(me.built) == 4 and me.built[1].max_tokens == 40
 

@@ -61,7 +61,7 @@ def test_an_adapter_uses_nothing_private_of_the_core(adapter):
         "from .. import _arguments",
         "hybrid_ep._C",
         "plan._unpacked()",
-        "self._buffer._exchange.settings",
+        "self._buffer._exchange.config",
         "getattr(buffer, '_exchange')",
         "importlib.import_module('hybrid_ep._core')",
     ],
