@@ -10,7 +10,6 @@ import torch
 
 import hybrid_ep
 import hybrid_ep.compat
-from hybrid_ep._protocol.exchange import Exchange
 from hybrid_ep.compat import _cache
 
 from ..programs import run_python
@@ -51,9 +50,14 @@ def without_host_wait(me, step, warm_up=True):
     if warm_up:
         step()
 
+    def static_only(buffer, routing, plan=hybrid_ep.Buffer.plan, **options):
+        if options.get("capacity") is None and options.get("expert_capacity") is None:
+            pytest.fail("the host waited")
+        return plan(buffer, routing, **options)
+
     def refusing_exact_plans():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Exchange, "exact_plan", lambda *_: pytest.fail("the host waited"))
+            patch.setattr(hybrid_ep.Buffer, "plan", static_only)
             return step()
 
     if me.device.type == "cpu":
