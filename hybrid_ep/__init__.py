@@ -1,6 +1,6 @@
 """Dispatch and combine for mixture-of-experts training, fused with permute and padding."""
 
-from ._buffer import Buffer
+from ._buffer import Buffer, buffers
 from ._core.errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, dispatch, dispatch_quantized
 from ._plan import Plan
