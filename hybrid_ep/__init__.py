@@ -2,7 +2,7 @@
 
 from ._buffer import Buffer, buffers
 from ._core.errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
-from ._functions import combine, dispatch, dispatch_quantized
+from ._functions import combine, combine_with_probs, dispatch, dispatch_quantized
 from ._plan import Plan
 from ._stats import Report, Stats
 from ._version import __version__
@@ -22,6 +22,7 @@ __all__ = [
     "__version__",
     "buffers",
     "combine",
+    "combine_with_probs",
     "compat",
     "dispatch",
     "dispatch_quantized",

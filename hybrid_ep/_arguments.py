@@ -179,12 +179,12 @@ def check_probs(probs: Any, routing_shape: tuple[int, int], config: Config) -> N
         )
 
 
-def check_weights(weights: Any, num_rows: int, config: Config) -> None:
-    _check_tensor("weights", weights, config, FLOAT_TYPES)
-    if weights.shape != (num_rows,):
+def check_row_scalars(name: str, scalars: Any, num_rows: int, config: Config) -> None:
+    _check_tensor(name, scalars, config, FLOAT_TYPES)
+    if scalars.shape != (num_rows,):
         raise ValueError(
-            f"weights must be [{num_rows}], one for each of the plan's rows, but its shape is "
-            f"{list(weights.shape)}."
+            f"{name} must be [{num_rows}], one for each of the plan's rows, but its shape is "
+            f"{list(scalars.shape)}."
         )
 
 

@@ -54,6 +54,13 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
     return plan._exchange.combine(Operation.COMBINE, tables, rows, weights, None)[0]
 
 
+def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Tensor, Tensor]:
+    tables, rows, row_probs = plan._tables or plan._unpack(), _detached(rows), _detached(row_probs)
+    y, probs = plan._exchange.combine(Operation.DISPATCH_BACKWARD, tables, rows, None, row_probs)
+    assert probs is not None
+    return y, probs
+
+
 # The gradient rules, for eager calls and compiled ones alike. What travels depends only on which
 # inputs need gradients, on which ranks agree, and not on which outputs a rank happened to use.
 

@@ -64,6 +64,14 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
     return _OPERATORS.combine(Operation.COMBINE, _pack(plan), rows, weights, None)[0]
 
 
+def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Tensor, Tensor]:
+    if plan._packed is None:
+        return _eagerly(_autograd.combine_with_probs, rows, plan, row_probs)
+    operation = Operation.DISPATCH_BACKWARD.value
+    y, probs = _combine(rows.detach(), None, row_probs.detach(), operation, *_pack(plan))
+    return y, probs
+
+
 def _pack(plan: Plan) -> _Packed:
     return plan._packed, plan._exchange.number, list(plan._request)
 

@@ -72,16 +72,42 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     Returns:
         `[tokens, hidden]`, summed in fp32 in a fixed order. A token with no expert gets zeros.
     """
-    _check_plan(plan)
-    config, num_rows = plan._exchange.config, plan._num_rows
-    arguments.check_matrix("rows", rows, num_rows, "rows", config)
-    if weights is not None:
-        arguments.check_weights(weights, num_rows, config)
+    _check_rows(rows, plan, "weights", weights)
     if torch.compiler.is_compiling():
         from . import _compiled
 
         return _compiled.combine(rows, plan, weights)
     return _autograd.combine(rows, plan, weights)
+
+
+def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """The backward pass of `dispatch`, for code that has its own. Collective; not differentiable.
+
+    Args:
+        rows: `[plan.num_rows, hidden]`. Padding and unused rows are never read.
+        plan: The one that the rows were dispatched with.
+        row_probs: `[plan.num_rows]`. They weigh nothing, and return to their routes bit for bit.
+
+    Returns:
+        The plain sum of each token's rows; and the probs in the routing's shape, with zeros where
+        there is no route.
+    """
+    _check_rows(rows, plan, "row_probs", row_probs)
+    if row_probs is None:
+        raise TypeError("row_probs must be a tensor, not None. Without probs, call combine().")
+    if torch.compiler.is_compiling():
+        from . import _compiled
+
+        return _compiled.combine_with_probs(rows, plan, row_probs)
+    return _autograd.combine_with_probs(rows, plan, row_probs)
+
+
+def _check_rows(rows: Tensor, plan: Plan, name: str, scalars: Tensor | None) -> None:
+    _check_plan(plan)
+    config, num_rows = plan._exchange.config, plan._num_rows
+    arguments.check_matrix("rows", rows, num_rows, "rows", config)
+    if scalars is not None:
+        arguments.check_row_scalars(name, scalars, num_rows, config)
 
 
 def _check_tokens(x: Tensor, plan: Plan, probs: Tensor | None, *, any_type: bool) -> None:

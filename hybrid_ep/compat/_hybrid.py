@@ -9,7 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import Buffer, HybridEPError, Plan, combine, dispatch, dispatch_quantized
+from .. import (
+    HybridEPError,
+    Plan,
+    combine,
+    combine_with_probs,
+    dispatch,
+    dispatch_quantized,
+)
 from . import _checks as checks
 from . import _ids
 from ._by_rank import ByRank, sizes_by_rank
@@ -82,9 +89,9 @@ def indices_to_map(
 class _Permuted:
     """Behind a handle of `dispatch_with_permute`."""
 
-    buffer: Buffer
     plan: Plan
     tokens: int
+    experts: int
     pad_multiple: int
     index: Tensor | None  # of a plan made from ids
     counts: Tensor
@@ -292,7 +299,7 @@ class HybridEPBuffer:
             counts = plan.padded_tokens_per_expert
         else:
             counts = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
-        state = _Permuted(buffer, plan, x.shape[0], pad_multiple, index, counts)
+        state = _Permuted(plan, x.shape[0], experts, pad_multiple, index, counts)
         items = (plan.tokens_per_expert, state.tokens, None, overflowed)
         return *results, counts, make_handle(state, *[None] * 7, *items)
 
@@ -314,20 +321,10 @@ class HybridEPBuffer:
         if probs is None:
             return combine(rows, state.plan), None
         probs = checks.tensor("probs", probs, (len(rows),), checks.FLOATS, rows)
-        return combine(rows, state.plan), self._combine_probs(state, probs)
-
-    def _combine_probs(self, state: _Permuted, probs: Tensor) -> Tensor:
-        """Each row's prob goes in its expert's column of a row of zeros, and those are combined."""
-        plan, experts = state.plan, state.buffer.num_experts
-        rows = torch.arange(len(probs), dtype=torch.int32, device=probs.device)
-        index = torch.bucketize(rows, plan.expert_offsets[:-1], right=True)
-        index += self.rank * experts // self.group_size
-        # The GPU combines no fp64.
-        sent = probs.float() if probs.is_cuda and probs.dtype is torch.float64 else probs
-        matrix = _ids.spread(index[:, None], sent[:, None], experts)
-        columns = 2 * state.buffer.hidden_size // sent.itemsize  # that fit in the buffer's row
-        parts = [combine(part, plan) for part in matrix.split(columns, 1)]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).to(probs.dtype)
+        y, probs = combine_with_probs(rows, state.plan, probs)
+        if state.index is not None:
+            probs = _ids.spread(state.index, probs, state.experts)
+        return y, probs
 
     def _plan_by_rank(
         self, x: Tensor, routing: Routing, experts: int, rows: int | None, group_tokens: int | None
