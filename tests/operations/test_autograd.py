@@ -187,3 +187,23 @@ def test_checkpointing_a_dispatch_with_no_gradient_when_a_rank_saves_nothing(me,
     checkpoint(layer, use_reentrant=False).sum().backward()
     assert weight.grad == (8 * 64 * 448 if me.rank == 0 else 0)
     buffer.check()
+
+
+@pytest.mark.ranks(1, 3, "2x2")
+@pytest.mark.parametrize("form", [torch.int64, torch.bool])
+def test_combine_with_probs_is_the_backward_pass_of_dispatch(me, form):
+    group = Group(
+        Case((24, 0, 7), pad_multiple=(4,), form=(form,), routing="holes"), me.size, me.nodes
+    )
+    plan = group.plan(me, group.case.buffer(me))
+    all_rows, all_probs = group.random_rows(), group.random_scalars()
+    rows, row_probs = (group.soiled(me, each).requires_grad_() for each in (all_rows, all_probs))
+    with pytest.raises(ValueError, match="row_probs must be"):
+        hybrid_ep.combine_with_probs(rows, plan, row_probs[:, None])
+    with pytest.raises(TypeError, match="row_probs must be a tensor"):
+        hybrid_ep.combine_with_probs(rows, plan, None)
+    y, probs = hybrid_ep.combine_with_probs(rows, plan, row_probs)
+    assert not (y.requires_grad or probs.requires_grad)
+    group.assert_combined(me.rank, y, all_rows)
+    right = group.reference.return_probs(me.rank, all_probs, group.routings[me.rank].shape)
+    assert probs.dtype is torch.float32 and torch.equal(probs.cpu().double(), right)

@@ -150,3 +150,17 @@ def test_an_input_tensor_from_outside_is_refused(me):
     compiled = torch.compile(lambda x: hybrid_ep.dispatch(x, plan), backend="aot_eager")
     with pytest.raises(ValueError, match="cannot take an input tensor"):
         compiled(buffer.input_tensor(len(x)))
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_combine_with_probs(me):
+    buffer = prepare(me)
+
+    def round_trip(x, probs, ids):
+        plan = buffer.plan(ids, capacity=100)
+        rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
+        return hybrid_ep.combine_with_probs(rows, plan, row_probs)
+
+    x, probs, ids = inputs(me)
+    y, returned = torch.compile(round_trip, fullgraph=True, backend="aot_eager")(x, probs, ids)
+    assert torch.equal(y, 2 * x) and torch.equal(returned, probs) and not y.requires_grad

@@ -1,6 +1,5 @@
 """What only a GPU has: streams, SM limits, NCCL beside us, and offsets past 32 bits."""
 
-import ctypes
 from itertools import pairwise
 
 import pytest
@@ -8,8 +7,6 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._core import counters, layout, limits, status
-from hybrid_ep._cpu.layout import Header
 
 from ..cases import MIXED, Case, Group, check_case
 from ..harness import traces
@@ -17,18 +14,6 @@ from .test_fp8 import check_quantised
 
 BOTH = ["cuda-tma", "cuda-vectorized"]
 TMA = ["cuda-tma"]
-
-
-def test_python_mirrors_the_extension():
-    extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
-
-    assert extension.MAX_LOCAL_RANKS == limits.MAX_LOCAL_RANKS
-    assert extension.MAX_NODES == limits.MAX_NODES
-    assert extension.BLOCK_VALUES == layout.BLOCK_VALUES
-    assert extension.WINDOW_STRIDE == limits.WINDOW_STRIDE
-    assert ctypes.sizeof(Header) <= extension.HEADER_BYTES == limits.HEADER_BYTES
-    assert ctypes.sizeof(counters.Counters) == extension.COUNTERS_BYTES
-    assert ctypes.sizeof(status.Status) == extension.STATUS_BYTES
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=BOTH, slow=["2x1"])

@@ -1,0 +1,59 @@
+"""Torch's private names: where they may stand, that they exist, and that their fallbacks work."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import hybrid_ep
+from hybrid_ep._core import torch_private
+
+from ..programs import run_python
+
+PRIVATE = re.compile(r"\b(?:torch|dist)(?:\.\w+)*\._(?!_)\w+")
+
+WITHOUT_THEM = """
+import operator, torch
+
+real = operator.attrgetter
+
+def gone(path):
+    return real(path + "_renamed")
+
+operator.attrgetter = gone
+import hybrid_ep
+operator.attrgetter = real
+assert len(hybrid_ep._core.torch_private.MISSING) >= 9
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+buffer = hybrid_ep.Buffer(None, hidden_size=8, num_experts=2, top_k=2, max_tokens=3)
+plan = buffer.plan(torch.tensor([[0, 1]] * 3, device=device))
+x = torch.ones(3, 8, dtype=torch.bfloat16, device=device, requires_grad=True)
+hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan).sum().backward()
+assert (x.grad == 2).all()
+"""
+
+
+def test_they_stand_in_one_file():
+    sources = Path(hybrid_ep.__file__).parent.rglob("*.py")
+    users = {path.name for path in sources if PRIVATE.search(path.read_text())}
+    assert users == {"torch_private.py"}
+
+
+def test_this_torch_has_every_one():
+    only_with_cuda = [] if torch.backends.cuda.is_built() else ["_C._cuda_getCurrentRawStream"]
+    assert [name for name in torch_private.MISSING if name not in only_with_cuda] == []
+
+
+def test_this_torch_has_nccls():
+    assert hasattr(dist.ProcessGroupGloo, "shutdown") or hasattr(dist.ProcessGroupGloo, "_shutdown")
+    options = dist.ProcessGroupGloo._Options()  # NCCL's has the same base, and may not be built
+    assert options._timeout != timedelta(days=3)
+    torch_private.set_nccl_timeout(options, timedelta(days=3))
+    assert options._timeout == timedelta(days=3)
+
+
+def test_a_buffer_works_on_the_fallbacks():
+    run_python("-c", WITHOUT_THEM)
