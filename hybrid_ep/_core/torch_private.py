@@ -67,6 +67,10 @@ group_store: Callable[[dist.ProcessGroup], dist.Store] = _find(
 )
 
 
+# Holds the stream for so many cycles. Only the tools need it, to make a rank or a kernel late.
+spin_gpu: Callable[[int], None] = _find("cuda._sleep", lambda cycles: None)
+
+
 def set_nccl_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 

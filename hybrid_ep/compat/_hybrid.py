@@ -255,7 +255,7 @@ class HybridEPBuffer:
             state = state_of(handle, _Permuted, "dispatch_with_permute")
             checks.tensor("hidden", x, (state.tokens, None), None)
             checks.same("pad_multiple", pad_multiple or None, state.pad_multiple, "the handle's")
-            plan, experts, index = state.plan, state.buffer.num_experts, state.index
+            plan, experts, index = state.plan, state.experts, state.index
             checks.same("num_permuted_tokens", num_permuted_tokens, plan.num_rows, "the handle's")
             routing = check_routing(x, experts, None, topk_idx, probs, topk_weights)
             sent = (

@@ -1,5 +1,6 @@
 """Torch's private names: where they may stand, that they exist, and that their fallbacks work."""
 
+import ast
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -38,7 +39,13 @@ assert (x.grad == 2).all()
 
 def test_they_stand_in_one_file():
     sources = Path(hybrid_ep.__file__).parent.rglob("*.py")
-    users = {path.name for path in sources if PRIVATE.search(path.read_text())}
+    users = {
+        path.name
+        for path in sources
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom)
+        and PRIVATE.search(ast.unparse(node).replace(" import ", "."))
+    }
     assert users == {"torch_private.py"}
 
 

@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 
 from ... import HybridEPError
+from ..._core.torch_private import spin_gpu
 from .cluster import Cluster, timing_events
 from .contenders import Ours
 from .report import Overlap, Section
@@ -86,7 +87,7 @@ class _Gemms:
         time.sleep(0.01)  # or the GPU slows its clock
         first, began, ended = timing_events(3)
         with torch.cuda.stream(self._theirs):
-            torch.cuda._sleep(_HEAD_START_CYCLES // 3)
+            spin_gpu(_HEAD_START_CYCLES // 3)
             for _ in range(2 if count else 0):
                 self._a @ self._b
             first.record()
@@ -137,7 +138,7 @@ def _time_together(*jobs: Job) -> list[float]:
     """Each job's mean time for a call, over the calls that began while all were still running."""
     for calls in (2, _CALLS):
         torch.cuda.synchronize()
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        spin_gpu(_HEAD_START_CYCLES)
         (start := torch.cuda.Event(enable_timing=True)).record()
         ends = []
         for stream, call in jobs:

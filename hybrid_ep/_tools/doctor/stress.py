@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ... import Buffer, HybridEPError
+from ..._core.torch_private import spin_gpu
 from ..bench.simulated import delay_movers
 from .batch import MOST_TOP_K, Batch, make_patterns
 from .steps import STEPS, Context
@@ -102,6 +103,6 @@ def _delay(own: random.Random, device: torch.device) -> None:
     # From a few microseconds, which a missing fence needs, to more than a transfer takes.
     seconds = _LONGEST_DELAY_SECONDS * 1000 ** -own.random()
     if device.type == "cuda" and own.random() < 0.7:
-        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+        spin_gpu(int(seconds * _CYCLES_A_SECOND))
     else:
         time.sleep(seconds)
