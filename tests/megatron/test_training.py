@@ -136,6 +136,7 @@ def test_the_launcher_names_a_missing_script():
     assert result.returncode == 2 and "there is no script nowhere.py" in result.stderr
 
 
+@pytest.mark.slow
 def test_install_beside_a_transformer_engine_that_cannot_be_imported(tmp_path):
     (tmp_path / "transformer_engine.py").write_text("raise RuntimeError('an empty meta package')")
     program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import megatron_integration as m"

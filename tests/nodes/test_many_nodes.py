@@ -66,7 +66,12 @@ def links(players, number, pitch):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
-    ("nodes", "node_size"), [(32, 8), (3, 36), pytest.param(128, 1, marks=pytest.mark.slow)]
+    ("nodes", "node_size"),
+    [
+        pytest.param(32, 8, marks=pytest.mark.slow),
+        (3, 36),
+        pytest.param(128, 1, marks=pytest.mark.slow),
+    ],
 )
 def test_groups_up_to_the_limits(me, nodes, node_size):
     me.use_rounds(2)

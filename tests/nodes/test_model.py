@@ -44,7 +44,12 @@ def violation(report):
 
 @pytest.mark.parametrize(
     ("nodes", "node_size", "rounds", "interleaved"),
-    [(2, 2, 3, "all"), (3, 1, 5, "all"), (2, 2, 5, "node0"), (3, 2, 5, "node0")],
+    [
+        pytest.param(2, 2, 3, "all", marks=pytest.mark.slow),
+        (3, 1, 5, "all"),
+        (2, 2, 5, "node0"),
+        pytest.param(3, 2, 5, "node0", marks=pytest.mark.slow),
+    ],
 )
 def test_the_protocol_holds(tmp_path, nodes, node_size, rounds, interleaved):
     defines = [f"NODES={nodes}", f"NODE_SIZE={node_size}", f"MAX_ROUNDS={rounds}"]

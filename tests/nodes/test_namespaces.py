@@ -31,6 +31,7 @@ def test_megatron_trains_across_namespaces():
     assert "hybrid_ep follows alltoall" in output
 
 
+@pytest.mark.slow
 def test_a_token_crosses_the_link_once():
     output = run_on_two_hosts((2, 2), "-m", "tests.programs.count_link")
     nodes = list(map(json.loads, re.findall(r"bytes sent over bytes needed: (.*)", output)))

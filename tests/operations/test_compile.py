@@ -76,8 +76,9 @@ def test_static_plans_make_one_graph_for_any_number_of_tokens(me):
     buffer.check()
 
 
-@pytest.mark.ranks(1, 2, backends=ONE_MOVER, slow=[2, "cuda-tma"])
+@pytest.mark.ranks(1, 2, backends=ONE_MOVER)
 @pytest.mark.parametrize("options", [STATIC, {}], ids=["static", "exact"])
+@pytest.mark.slow
 def test_inductor(me, options):
     layer = make_layer(prepare(me), **options)
     compiled = torch.compile(layer, fullgraph=bool(options))

@@ -67,9 +67,8 @@ def test_the_self_test_finds_a_missing_wait(me):
             stress.burst()
 
 
-@pytest.mark.parametrize(
-    "options", [[], pytest.param(["--ranks-per-node=1"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--ranks-per-node=1"]])
 def test_a_brief_soak(options):
     output = run_ranks(2, "scripts/soak.py", "--device=cpu", "--operations=600", *options).stdout
     assert "No wrong result, and memory, descriptors and threads are flat." in output
