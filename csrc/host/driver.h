@@ -14,6 +14,7 @@ namespace hybrid_ep {
   X(cuDeviceGetAttribute)           \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuGetErrorString)               \
+  X(cuLaunchKernelEx)               \
   X(cuMemAddressFree)               \
   X(cuMemAddressReserve)            \
   X(cuMemCreate)                    \

@@ -28,7 +28,14 @@ def _find(path: str, fallback: Any) -> Any:
         return fallback
 
 
-# The public form builds a Stream object, which takes as long as a launch. A CPU build has neither.
+# The way past torch's dispatcher that compiled graphs take. It halves the time of an allocation,
+# of which a static plan makes five.
+empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _find(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+# A CPU build lacks these two. The public stream takes as long to build as a launch.
+current_gpu: Callable[[], int] = _find("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream_handle: Callable[[int], int] = _find(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )

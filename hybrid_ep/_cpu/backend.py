@@ -49,6 +49,9 @@ class CpuBackend:
     def open_memory(device: torch.device) -> SharedMemory:
         return SharedMemory()
 
+    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
     def place(self, sizes: WindowSizes) -> Layout:
         return place(self._config, sizes)
 

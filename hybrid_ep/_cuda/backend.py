@@ -21,7 +21,7 @@ from .._core.layout import Layout, WindowSizes
 from .._core.payload import Payload, Reduction
 from .._core.status import Misrouting, Status
 from .._core.tables import Counts, Request, RequiredSize, Tables
-from .._core.torch_private import current_stream_handle
+from .._core.torch_private import current_gpu, current_stream_handle, empty_on_current_gpu
 from .._transport.windows import Windows
 from .memory import Memory
 from .tables import CudaIndices, TableSpace, static_space, table_words
@@ -32,16 +32,14 @@ class CudaBackend:
         self.windows = windows
         self._config = config
         self._device_index = config.device.index
+        # The quick way to allocate keeps the GIL, which the watchdog between nodes needs if an
+        # allocation waits for the device.
+        self._quick_on = self._device_index if config.nodes == 1 else -1
         self._local_experts = config.local_experts
         self._captured_nbytes = 0  # the end of what graphs have sent from the window
         self._last_space = self._likely_space = TableSpace(0, 0)  # of exact plans
         self._round_counts = torch.empty(0, device="cpu")  # pinned, once an exact plan needs it
         with _starting_on(config.device):
-            # `new_empty` on these is the quickest way to allocate.
-            self._int32, self._int64, self._bool = (
-                torch.empty(0, dtype=dtype, device=config.device)
-                for dtype in (torch.int32, torch.int64, torch.bool)
-            )
             # From torch's pool: freeing pinned memory ourselves would wait for the device.
             pinned = _pinned(_C.pinned_bytes(config), torch.uint8)
             self.native = native = _C.Backend(
@@ -68,6 +66,13 @@ class CudaBackend:
         with _starting_on(device):
             return Memory(device.index)
 
+    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """A new contiguous tensor of up to two dimensions."""
+        if current_gpu() != self._quick_on:
+            return torch.empty(shape, dtype=dtype, device=self._config.device)
+        strides = (shape[1] or 1, 1) if len(shape) == 2 else (1,) * len(shape)
+        return empty_on_current_gpu(shape, strides, dtype)
+
     def place(self, sizes: WindowSizes) -> Layout:
         offsets = _C.WindowLayout(self._config, sizes)
         transfers = range(*offsets.transfers)
@@ -79,7 +84,7 @@ class CudaBackend:
         stream, overflowed = current_stream_handle(self._device_index), None
         if request.static_rows >= 0:
             space = static_space(self._config, request, layout.sizes)
-            overflowed = self._bool.new_empty(())
+            overflowed = self.empty(torch.bool)
         elif self.native.is_capturing(stream):
             raise CaptureError(
                 "An exact plan makes the host wait for the counts, so it cannot be captured in a "
@@ -90,12 +95,11 @@ class CudaBackend:
             # Whatever the host does after its wait leaves the device idle. So the tables are
             # filled meanwhile, at about the size of recent plans, and again if that is too small.
             space = self._likely_space = self._likely_space.after(self._last_space)
-        memory = self._int32.new_empty((table_words(request, layout, space),))
+        memory = self.empty(torch.int32, table_words(request, layout, space))
         tables = Tables(request, layout, request.static_rows, CudaIndices([memory], space, stream))
-        experts, new_counts = (self._local_experts,), self._int64.new_empty
-        tables.counts = Counts(
-            new_counts(experts), new_counts(experts), self._int32.new_empty(experts), overflowed
-        )
+        empty, experts = self.empty, self._local_experts
+        real, padded = empty(torch.int64, experts), empty(torch.int64, experts)
+        tables.counts = Counts(real, padded, empty(torch.int32, experts), overflowed)
         return tables
 
     def pack(self, tables: Tables) -> Tensor:

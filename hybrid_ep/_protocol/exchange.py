@@ -111,15 +111,15 @@ class Exchange:
         self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         with OperationScope(self.state, operation):
-            hidden = x.shape[1]
-            rows, row_probs, probs_dtype = x.new_empty((tables.num_rows, hidden)), None, None
+            empty, dtype, hidden = self.backend.empty, x.dtype, x.shape[1]
+            rows, row_probs, probs_dtype = empty(dtype, tables.num_rows, hidden), None, None
             if probs is not None:
-                row_probs, probs_dtype = probs.new_empty((tables.num_rows,)), probs.dtype
-                probs = probs.contiguous()
+                probs, probs_dtype = probs.contiguous(), probs.dtype
+                row_probs = empty(probs_dtype, tables.num_rows)
             form = Fp8(None) if operation is Operation.DISPATCH_FP8 else None
             is_forward = operation is not Operation.COMBINE_BACKWARD
             payload = Payload(_dense_rows(x), rows, probs, row_probs, form, is_forward)
-            self._send(sign(operation, x.dtype, hidden, probs_dtype), tables, (payload,))
+            self._send(sign(operation, dtype, hidden, probs_dtype), tables, (payload,))
         return rows, row_probs
 
     def dispatch_weighted(
@@ -127,9 +127,10 @@ class Exchange:
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
         with OperationScope(self.state, Operation.COMBINE_BACKWARD):
-            rows, dots = x.new_empty((tables.num_rows, x.shape[1])), None
+            rows, dots = self.backend.empty(x.dtype, tables.num_rows, x.shape[1]), None
             if saved_rows is not None:
-                saved_rows, dots = _dense_rows(saved_rows), weights.new_empty((tables.num_rows,))
+                saved_rows = _dense_rows(saved_rows)
+                dots = self.backend.empty(weights.dtype, tables.num_rows)
             form = Weighted(weights.contiguous(), saved_rows, dots)
             payload = Payload(_dense_rows(x), rows, form=form, is_forward=False)
             self._send(sign(Operation.COMBINE_BACKWARD, x.dtype, x.shape[1]), tables, (payload,))
@@ -139,20 +140,21 @@ class Exchange:
         self, tables: Tables, x: Tensor, probs: Tensor | None, scales: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         with OperationScope(self.state, operation := Operation.DISPATCH_QUANTIZED):
-            num_rows, hidden, row_probs, probs_dtype = tables.num_rows, x.shape[1], None, None
+            empty, num_rows, hidden = self.backend.empty, tables.num_rows, x.shape[1]
+            row_probs = probs_dtype = None
             if probs is not None:
-                row_probs, probs_dtype = probs.new_empty((num_rows,)), probs.dtype
-                probs = probs.contiguous()
+                probs, probs_dtype = probs.contiguous(), probs.dtype
+                row_probs = empty(probs_dtype, num_rows)
             form: Fp8 | Scaled
             if scales is None:
                 blocks = ceil_div(hidden, BLOCK_VALUES)
-                rows = x.new_empty((num_rows, hidden), dtype=torch.float8_e4m3fn)
-                form = Fp8(row_scales := x.new_empty((num_rows, blocks), dtype=torch.float32))
+                rows = empty(torch.float8_e4m3fn, num_rows, hidden)
+                form = Fp8(row_scales := empty(torch.float32, num_rows, blocks))
                 signature = sign(operation, x.dtype, hidden, probs_dtype)
             else:
-                rows, count = x.new_empty((num_rows, hidden)), scales.shape[1]
+                rows, count = empty(x.dtype, num_rows, hidden), scales.shape[1]
                 form = Scaled(
-                    _dense_rows(scales), row_scales := scales.new_empty((num_rows, count))
+                    _dense_rows(scales), row_scales := empty(scales.dtype, num_rows, count)
                 )
                 signature = sign(operation, x.dtype, hidden, probs_dtype, scales.dtype, count)
             payload = Payload(_dense_rows(x), rows, probs, row_probs, form)
@@ -178,15 +180,15 @@ class Exchange:
         row_probs: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         with OperationScope(self.state, operation):
-            request, hidden = tables.request, rows.shape[1]
-            y, probs, probs_dtype = rows.new_empty((request.tokens, hidden)), None, None
+            request, dtype, hidden = tables.request, rows.dtype, rows.shape[1]
+            y, probs, probs_dtype = self.backend.empty(dtype, request.tokens, hidden), None, None
             if weights is not None:
                 weights = weights.contiguous()
             if row_probs is not None:
-                probs = row_probs.new_empty((request.tokens, request.columns))
                 row_probs, probs_dtype = row_probs.contiguous(), row_probs.dtype
+                probs = self.backend.empty(probs_dtype, request.tokens, request.columns)
             reduction = Reduction(_dense_rows(rows), y, weights, row_probs, probs)
-            signature = sign(operation, rows.dtype, hidden, probs_dtype)
+            signature = sign(operation, dtype, hidden, probs_dtype)
             try:
                 self._protocol.combine(signature, tables, reduction)
             except BaseException as error:

@@ -35,6 +35,9 @@ def test_workers_are_clients_of_their_daemon(me):
     if not me.under_mps:
         pytest.skip("the workers are not under MPS")
     me.buffer().check()
+    me.meet()
+    if me.rank:
+        return  # the daemon turns away a second question at the same moment
 
     def ask(question):
         options = {"input": f"{question}\n", "text": True, "timeout": 30}

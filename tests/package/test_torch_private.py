@@ -50,8 +50,10 @@ def test_they_stand_in_one_file():
 
 
 def test_this_torch_has_every_one():
-    only_with_cuda = [] if torch.backends.cuda.is_built() else ["_C._cuda_getCurrentRawStream"]
-    assert [name for name in torch_private.MISSING if name not in only_with_cuda] == []
+    missing = torch_private.MISSING
+    if not torch.backends.cuda.is_built():
+        missing = [name for name in missing if not name.startswith("_C._cuda_")]
+    assert missing == []
 
 
 def test_this_torch_has_nccls():
