@@ -14,7 +14,6 @@ namespace hybrid_ep {
   X(cuDeviceGetAttribute)           \
   X(cuDevicePrimaryCtxRetain)       \
   X(cuGetErrorString)               \
-  X(cuLaunchKernelEx)               \
   X(cuMemAddressFree)               \
   X(cuMemAddressReserve)            \
   X(cuMemCreate)                    \

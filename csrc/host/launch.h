@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
-#include <unordered_map>
 
 namespace hybrid_ep {
 
@@ -50,24 +49,29 @@ struct Launcher {
   template <typename Params>
   void launch(Kernel<Params> kernel, Params params, int64_t blocks, int threads,
               int dynamic_shared_bytes = 0, bool use_pdl = false) const {
-    launch_function(reinterpret_cast<const void*>(kernel), &params, grid(blocks), threads,
-                    dynamic_shared_bytes, use_pdl);
+    void* arguments[] = {&params};
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        dim3(grid(blocks)), dim3(threads),    static_cast<size_t>(dynamic_shared_bytes), stream,
+        &attribute,         use_pdl ? 1u : 0u};
+    check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
+          "cudaLaunchKernelExC");
   }
 
   // Loads a kernel now. Lazy loading at the first launch can wait for a running barrier kernel,
   // which is itself waiting for that launch.
   template <typename Params>
   cudaFuncAttributes load(Kernel<Params> kernel) const {
-    return load_function(reinterpret_cast<const void*>(kernel));
+    const auto* function = reinterpret_cast<const void*>(kernel);
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, function), "cudaFuncGetAttributes");
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+          "cudaFuncSetAttribute");
+    return attributes;
   }
-
- private:
-  void launch_function(const void* kernel, void* params, unsigned blocks, unsigned threads,
-                       unsigned dynamic_shared_bytes, bool use_pdl) const;
-  cudaFuncAttributes load_function(const void* kernel) const;
-
-  // The driver's handle of each loaded kernel. The runtime would look it up again at each launch.
-  mutable std::unordered_map<const void*, cudaFunction_t> functions_;
 };
 
 }  // namespace hybrid_ep
