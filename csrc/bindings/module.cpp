@@ -15,8 +15,6 @@ namespace {
 // A launch blocks once the device's queue is full, and the watchdog needs the GIL to free it.
 constexpr py::call_guard<py::gil_scoped_release> kUnlocked;
 
-cudaStream_t as_stream(uintptr_t handle) { return reinterpret_cast<cudaStream_t>(handle); }
-
 // The call may wait for the device, and the watchdog needs the GIL meanwhile.
 template <typename Call>
 py::bytes unlocked_bytes(Call call) {
@@ -74,128 +72,65 @@ void bind_layouts(py::module_& module) {
       .def_readonly("required", &PlanTables::required);
 }
 
-void bind_operations(py::class_<Backend>& backend) {
-  backend
-      .def(
-          "plan",
-          [](Backend& self, uintptr_t stream, uint64_t signature, const WindowLayout& layout,
-             const Request& request, const Tensor& routing, const Tensor& memory,
-             const TableSpace& space, const Counts& counts, const Allocate& allocate) {
-            PlanTables tables(layout, request, memory, space);
-            self.plan(as_stream(stream), signature, tables, routing, counts, allocate);
-            return tables;
-          },
-          "stream"_a, "signature"_a, "layout"_a, "request"_a, "routing"_a, "memory"_a, "space"_a,
-          "counts"_a, "allocate"_a, kUnlocked)
-      .def(
-          "dispatch",
-          [](Backend& self, uintptr_t stream, uint64_t signature, const PlanTables& tables,
-             const Payload& payload) {
-            self.dispatch(as_stream(stream), signature, tables, payload);
-          },
-          "stream"_a, "signature"_a, "tables"_a, "payload"_a, kUnlocked)
-      .def(
-          "combine",
-          [](Backend& self, uintptr_t stream, uint64_t signature, const PlanTables& tables,
-             const Reduction& reduction) {
-            self.combine(as_stream(stream), signature, tables, reduction);
-          },
-          "stream"_a, "signature"_a, "tables"_a, "reduction"_a, kUnlocked);
-}
-
-void bind_barrier(py::class_<Backend>& backend) {
-  const auto with_tables = [&](const char* name, auto step) {
-    backend.def(
-        name,
-        [step](Backend& self, uint64_t signature, Tables tables) {
-          (self.*step)(signature, tables.native);
-        },
-        "signature"_a, "tables"_a, kUnlocked);
+template <auto kMove, typename Rows>
+void bind_mover(py::class_<Backend>& backend, const char* name, const char* rows_name) {
+  const auto move = [name](Backend& self, Tables tables, const Rows& rows,
+                           std::optional<Round> round) {
+    kMove(make_hop(self.node, *tables.native, rows, round), rows, self.step(name));
   };
-  with_tables("ready", &Backend::ready);
-  with_tables("write_handshake", &Backend::write_handshake);
-  with_tables("check_handshake", &Backend::check_handshake);
-  backend.def("wait_done", &Backend::wait_done, "signature"_a, kUnlocked)
-      .def(
-          "done", [](Backend& self) { self.done(); }, kUnlocked)
-      .def("acquire_input", &Backend::acquire_input, "signature"_a, kUnlocked)
-      .def("leave", &Backend::leave, "signature"_a, kUnlocked)
-      .def("end_operation", &Backend::end_operation, "network_bytes"_a, kUnlocked);
+  backend.def(name, move, "tables"_a.none(false), py::arg(rows_name), "this"_a = py::none(),
+              kUnlocked);
 }
 
-void bind_planning(py::class_<Backend>& backend) {
-  const py::arg tables("tables");
-  backend.def("publish_routes", &Backend::publish_routes, tables, "routing"_a, kUnlocked)
-      .def("split_routes", &Backend::split_routes, tables, "routing"_a, "metadata"_a, kUnlocked)
-      .def("join_routes", &Backend::join_routes, tables, "sent"_a, "received"_a, "forwarded"_a,
-           "round_counts"_a, kUnlocked)
-      .def("complete_plan", &Backend::complete_plan, tables, "counts"_a, "allocate"_a, kUnlocked);
-}
-
-template <typename Rows>
-void bind_mover(py::class_<Backend>& backend, const char* name, const char* rows_name,
-                void (Movers::*move)(const Hop&, const Rows&, const Launcher&) const) {
-  backend.def(
-      name,
-      [=](Backend& self, Tables tables, const Rows& rows, std::optional<Round> round, int pitch) {
-        const Hop hop = self.movers.hop(*tables.native, rows, round, pitch);
-        (self.movers.*move)(hop, rows, self.step(name));
-      },
-      "tables"_a.none(false), py::arg(rows_name), "this"_a = py::none(), "pitch"_a = 0, kUnlocked);
-}
-
-void bind_movers(py::class_<Backend>& backend) {
-  bind_mover(backend, "stage", "payload", &Movers::stage);
-  bind_mover(backend, "pull", "payload", &Movers::pull);
-  bind_mover(backend, "push", "reduction", &Movers::push);
-  bind_mover(backend, "sum_slots", "reduction", &Movers::sum_slots);
-  bind_mover(backend, "sum_nodes", "reduction", &Movers::sum_nodes);
-  backend
-      .def(
-          "transfer_offsets",
-          [](const Backend&, Tables tables, const Round& round, int64_t pitch) {
-            const WindowLayout& layout = tables.native->layout;
-            return std::pair(
-                layout.staged + layout.send_row(round.number) * pitch,
-                layout.staged + (layout.receive_row(round.number) + round.own) * pitch);
-          },
-          "tables"_a.none(false), "this"_a, "pitch"_a)
-      .def_readwrite("before_step", &Backend::before_step)
-      .def_property(
-          "keeps_statistics", [](const Backend& self) { return self.movers.keeps_statistics; },
-          [](Backend& self, bool keeps) { self.movers.keeps_statistics = keeps; })
-      .def_property(
-          "tma", [](const Backend& self) { return self.context.tma(); },
-          [](Backend& self, bool tma) { self.context.set_tma(tma); });
+std::pair<int64_t, int64_t> transfer_offsets(const Backend&, Tables tables, const Round& round) {
+  const WindowLayout& layout = tables.native->layout;
+  return {layout.staged + layout.send_row(round.number) * round.pitch,
+          layout.staged + (layout.receive_row(round.number) + round.own) * round.pitch};
 }
 
 void bind_backend(py::module_& module) {
+  const py::arg stream("stream"), signature("signature"), tables("tables");
   py::class_<Backend> backend(module, "Backend");
   backend
-      .def(py::init([](const Config& config, int device, uintptr_t windows, const Tensor& pinned,
-                       const Tensor& interrupts, int sms, bool pdl, std::function<void()> on_wait) {
-             return new Backend(config, device, reinterpret_cast<char*>(windows), pinned,
-                                interrupts, sms, pdl, std::move(on_wait));
-           }),
+      .def(py::init<const Config&, int, uintptr_t, const Tensor&, const Tensor&, int, bool,
+                    std::function<void()>>(),
            "config"_a, py::kw_only(), "device"_a, "windows"_a, "pinned"_a, "interrupts"_a, "sms"_a,
            "pdl"_a, "on_wait"_a)
+      .def("plan", &Backend::plan, stream, signature, "layout"_a, "request"_a, "routing"_a,
+           "memory"_a, "space"_a, "counts"_a, "allocate"_a, kUnlocked)
+      .def("dispatch", &Backend::dispatch, stream, signature, tables, "payload"_a, kUnlocked)
+      .def("combine", &Backend::combine, stream, signature, tables, "reduction"_a, kUnlocked)
+      .def("is_capturing", &Backend::is_capturing, stream)
+      .def("idle", &Backend::idle)
+      .def_property_readonly("was_captured", &Backend::was_captured)
+      .def_property("tma", &Backend::tma, &Backend::set_tma)
       .def(
-          "begin", [](Backend& self, uintptr_t stream) { return self.begin(as_stream(stream)); },
-          "stream"_a, kUnlocked)
+          "keep_statistics", [](Backend& self, bool on) { self.node.keeps_statistics = on; },
+          "on"_a)
+      .def_readwrite("before_step", &Backend::before_step);
+
+  // The single steps.
+  backend.def("begin", &Backend::begin, stream, kUnlocked)
       .def("end", &Backend::end, kUnlocked)
-      .def(
-          "is_capturing",
-          [](const Backend& self, uintptr_t stream) {
-            return self.context.is_capturing(as_stream(stream));
-          },
-          "stream"_a)
-      .def("idle", [](const Backend& self) { return self.context.idle(); })
-      .def_property_readonly("was_captured",
-                             [](const Backend& self) { return self.context.was_captured(); });
-  bind_operations(backend);
-  bind_barrier(backend);
-  bind_planning(backend);
-  bind_movers(backend);
+      .def("wait_done", &Backend::wait_done, signature, kUnlocked)
+      .def("ready", &Backend::ready, signature, tables, kUnlocked)
+      .def("done", &Backend::done, kUnlocked)
+      .def("acquire_input", &Backend::acquire_input, signature, kUnlocked)
+      .def("leave", &Backend::leave, signature, kUnlocked)
+      .def("write_handshake", &Backend::write_handshake, signature, tables, kUnlocked)
+      .def("check_handshake", &Backend::check_handshake, signature, tables, kUnlocked)
+      .def("end_operation", &Backend::end_operation, "network_bytes"_a, kUnlocked)
+      .def("publish_routes", &Backend::publish_routes, tables, "routing"_a, kUnlocked)
+      .def("split_routes", &Backend::split_routes, tables, "routing"_a, "metadata"_a, kUnlocked)
+      .def("join_routes", &Backend::join_routes, tables, "sent"_a, "received"_a, "forwarded"_a,
+           "round_counts"_a, kUnlocked)
+      .def("complete_plan", &Backend::complete_plan, tables, "counts"_a, "allocate"_a, kUnlocked)
+      .def("transfer_offsets", transfer_offsets, "tables"_a.none(false), "this"_a);
+  bind_mover<stage, Payload>(backend, "stage", "payload");
+  bind_mover<pull, Payload>(backend, "pull", "payload");
+  bind_mover<push, Reduction>(backend, "push", "reduction");
+  bind_mover<sum_slots, Reduction>(backend, "sum_slots", "reduction");
+  bind_mover<sum_nodes, Reduction>(backend, "sum_nodes", "reduction");
 }
 
 }  // namespace

@@ -12,11 +12,6 @@
 
 namespace hybrid_ep {
 
-// A plan's `Tables` in Python, or None.
-struct Tables {
-  PlanTables* native = nullptr;
-};
-
 inline pybind11::object owned(PyObject* result) {
   if (!result) throw pybind11::error_already_set();
   return pybind11::reinterpret_steal<pybind11::object>(result);
@@ -100,7 +95,7 @@ RECORD(Rounds, FIELD(most), FIELD(tokens), FIELD(span), FIELD(buffer_rows), FIEL
 RECORD(WindowSizes, FIELD(max_tokens), FIELD(top_k), FIELD(token_bytes), FIELD(slots_per_token),
        FIELD(routes), FIELD(start), FIELD(rounds));
 RECORD(Round, FIELD(number), FIELD(first_token), FIELD(tokens), FIELD(own), FIELD(forwarded),
-       FIELD(last));
+       FIELD(pitch), FIELD(last));
 RECORD(Request, FIELD(tokens), FIELD(columns), FIELD(is_map), FIELD(pad_multiple),
        FIELD(static_rows), FIELD(expert_capacity), FIELD(zero_unused));
 RECORD(TableSpace, FIELD(rows), FIELD(tokens));

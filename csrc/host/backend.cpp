@@ -1,24 +1,22 @@
-// The operations within a node, and the barrier's steps. planning.cpp has the planner's.
+// The operations within a node. planning.cpp has the planner's.
 #include "host/backend.h"
 
 #include "host/interrupts.h"
 
 namespace hybrid_ep {
 
-Backend::Backend(const Config& config, int device, char* windows, const Tensor& pinned,
+Backend::Backend(const Config& config, int device, uintptr_t windows, const Tensor& pinned,
                  const Tensor& interrupts, int sms, bool pdl, std::function<void()> on_wait)
-    : pinned(pinned.as<Pinned>()),
-      context(device, sms, pdl),
-      movers(config, windows),
-      config_(config),
-      windows_(windows),
+    : LaunchContext(device, sms, pdl),
+      node{config, reinterpret_cast<char*>(windows)},
+      pinned_(pinned.as<Pinned>()),
       on_wait_(std::move(on_wait)) {
   if (interrupts) count_interrupts(interrupts.as<uint64_t>());
-  this->pinned->status.interrupts = interrupts.as<uint64_t>();
+  pinned_->status.interrupts = interrupts.as<uint64_t>();
 }
 
 template <typename Steps>
-void Backend::operation(cudaStream_t stream, Steps steps) {
+void Backend::operation(uintptr_t stream, Steps steps) {
   begin(stream);
   try {
     steps();
@@ -32,120 +30,87 @@ void Backend::operation(cudaStream_t stream, Steps steps) {
 // Each operation is: wait until the window is free, write, *ready*, read, *done*. A rank that is
 // alone only reads.
 
-void Backend::plan(cudaStream_t stream, uint64_t signature, PlanTables& tables,
-                   const Tensor& routing, const Counts& counts, const Allocate& allocate) {
+PlanTables Backend::plan(uintptr_t stream, uint64_t signature, const WindowLayout& layout,
+                         const Request& request, const Tensor& routing, const Tensor& memory,
+                         const TableSpace& space, const Counts& counts, const Allocate& allocate) {
+  PlanTables tables(layout, request, memory, space);
   operation(stream, [&] {
-    const bool has_peers = config_.has_peers();
+    const bool has_peers = node.has_peers();
     if (has_peers) wait_done(signature);
     if (has_peers && tables.request.is_static() && tables.layout.planning.summary != kHeaderBytes) {
       // A later layout's slots may cover a reserved one's planning. So the ranks first agree that
       // none is in a combine, whose pushes would corrupt the planner's scratch.
-      ready(signature, nullptr);
+      ready(signature, {});
       done();
       wait_done(signature);
     }
     publish_routes(tables, routing);
-    if (has_peers) ready(signature, nullptr);
+    if (has_peers) ready(signature, {});
     complete_plan(tables, counts, allocate);
     if (has_peers) done();
   });
+  return tables;
 }
 
-void Backend::dispatch(cudaStream_t stream, uint64_t signature, const PlanTables& tables,
+void Backend::dispatch(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                        const Payload& payload) {
-  const Hop hop = movers.hop(tables, payload, std::nullopt, 0);
+  const Hop hop = make_hop(node, tables, payload);
   operation(stream, [&] {
-    if (config_.has_peers()) {
+    if (node.has_peers()) {
       wait_done(signature);
-      movers.stage(hop, payload, step("stage"));
-      ready(signature, &tables);
+      stage(hop, payload, step("stage"));
+      ready(signature, {&tables});
     }
-    movers.pull(hop, payload, step("pull"));
-    if (config_.has_peers()) done(signature, has_scales(payload) ? nullptr : &payload);
+    pull(hop, payload, step("pull"));
+    if (!node.has_peers()) return;
+    // Tokens without scales were read where a peer's zero-copy input lies, and this step fails if
+    // one of those may have been filled meanwhile.
+    const FailureCheck pulled = has_scales(payload) ? FailureCheck{} : marking({}, payload);
+    hybrid_ep::done({barrier(signature), pulled.rows, pulled.scalars}, launcher());
   });
 }
 
-void Backend::combine(cudaStream_t stream, uint64_t signature, const PlanTables& tables,
+void Backend::combine(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                       const Reduction& reduction) {
-  const Hop hop = movers.hop(tables, reduction, std::nullopt, 0);
+  const Hop hop = make_hop(node, tables, reduction);
   operation(stream, [&] {
-    if (config_.has_peers()) {
+    if (node.has_peers()) {
       wait_done(signature);
-      movers.push(hop, reduction, step("push"));
-      ready(signature, &tables);
+      push(hop, reduction, step("push"));
+      ready(signature, {&tables});
     }
-    movers.sum_slots(hop, reduction, step("sum_slots"));
-    if (config_.has_peers()) done();
+    sum_slots(hop, reduction, step("sum_slots"));
+    if (node.has_peers()) done();
   });
 }
 
-bool Backend::begin(cudaStream_t stream) {
-  const bool is_captured = context.begin(stream);
-  if (Status& status = pinned->status; status.interrupts) {
+bool Backend::begin(uintptr_t stream) {
+  const bool is_captured = LaunchContext::begin(stream);
+  if (Status& status = pinned_->status; status.interrupts) {
     // A job that calls again has chosen to go on after Ctrl-C. Replaying a graph would not say so.
     status.interrupts_seen =
-        context.was_captured() ? UINT64_MAX : __atomic_load_n(status.interrupts, __ATOMIC_ACQUIRE);
+        was_captured() ? UINT64_MAX : __atomic_load_n(status.interrupts, __ATOMIC_ACQUIRE);
   }
   return is_captured;
 }
 
 const Launcher& Backend::step(const char* name) {
   if (before_step) before_step(name);
-  return context.launcher();
+  return launcher();
 }
 
-WindowHeader* Backend::header() const {
-  return reinterpret_cast<WindowHeader*>(windows_ + config_.local_rank * kWindowStride);
-}
-
-BarrierParams Backend::barrier(uint64_t signature, const PlanTables* tables) const {
+BarrierParams Backend::barrier(uint64_t signature, Tables tables) const {
   BarrierParams p{};
-  p.windows = windows_;
-  p.local_rank = config_.local_rank;
-  p.local_ranks = config_.local_ranks;
-  p.nodes = config_.nodes;
+  p.windows = node.windows;
+  p.local_rank = node.local_rank;
+  p.local_ranks = node.local_ranks;
+  p.nodes = node.nodes;
   p.signature = signature;
-  p.plan = tables ? tables->identity : nullptr;
-  p.timeout_ns = static_cast<int64_t>(std::min(config_.timeout * 1e9, 0x1p62));
-  p.status = &pinned->status;
-  p.counters = &header()->counters;
+  p.plan = tables.native ? tables.native->identity : nullptr;
+  p.timeout_ns = static_cast<int64_t>(std::min(node.timeout * 1e9, 0x1p62));
+  p.status = &pinned_->status;
+  p.counters = &node.header()->counters;
   return p;
-}
-
-void Backend::wait_done(uint64_t signature) {
-  hybrid_ep::wait_done(barrier(signature), context.launcher());
-}
-
-void Backend::ready(uint64_t signature, const PlanTables* tables) {
-  hybrid_ep::ready(barrier(signature, tables), step("ready"));
-}
-
-void Backend::done(uint64_t signature, const Payload* pulled) {
-  DoneParams p{barrier(signature), {}, {}};
-  if (pulled) p.rows = span_of(marked_rows(*pulled)), p.scalars = span_of(marked_scalars(*pulled));
-  hybrid_ep::done(p, context.launcher());
-}
-
-void Backend::acquire_input(uint64_t signature) {
-  hybrid_ep::acquire_input(barrier(signature), context.launcher());
-}
-
-void Backend::leave(uint64_t signature) {
-  hybrid_ep::leave(barrier(signature), context.launcher());
-}
-
-void Backend::write_handshake(uint64_t signature, const PlanTables* tables) {
-  Handshake* const outgoing = header()->handshakes;
-  hybrid_ep::write_handshake({barrier(signature, tables), outgoing}, context.launcher());
-}
-
-void Backend::check_handshake(uint64_t signature, const PlanTables* tables) {
-  Handshake* const incoming = header()->handshakes + config_.nodes;
-  hybrid_ep::check_handshake({barrier(signature, tables), incoming}, context.launcher());
-}
-
-void Backend::end_operation(int64_t network_bytes) {
-  hybrid_ep::end_operation({barrier(0), network_bytes}, context.launcher());
 }
 
 }  // namespace hybrid_ep

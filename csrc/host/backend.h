@@ -24,35 +24,42 @@ struct Pinned {
 // Gives so many int32 words of device memory, which live as long as the plan.
 using Allocate = std::function<Tensor(int64_t)>;
 
-class Backend {
+class Backend : public LaunchContext {
  public:
   // `interrupts` is the process's count of Ctrl-C in pinned memory, or absent. `on_wait` is called
   // every so often while the host waits, so that Python can raise what is pending.
-  Backend(const Config& config, int device, char* windows, const Tensor& pinned,
+  Backend(const Config& config, int device, uintptr_t windows, const Tensor& pinned,
           const Tensor& interrupts, int sms, bool pdl, std::function<void()> on_wait);
 
-  void plan(cudaStream_t stream, uint64_t signature, PlanTables& tables, const Tensor& routing,
-            const Counts& counts, const Allocate& allocate);
-  void dispatch(cudaStream_t stream, uint64_t signature, const PlanTables& tables,
+  PlanTables plan(uintptr_t stream, uint64_t signature, const WindowLayout& layout,
+                  const Request& request, const Tensor& routing, const Tensor& memory,
+                  const TableSpace& space, const Counts& counts, const Allocate& allocate);
+  void dispatch(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                 const Payload& payload);
-  void combine(cudaStream_t stream, uint64_t signature, const PlanTables& tables,
+  void combine(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                const Reduction& reduction);
 
-  // Returns whether the stream is being captured.
-  bool begin(cudaStream_t stream);
-  void end() { context.end(); }
+  // As `LaunchContext::begin`.
+  bool begin(uintptr_t stream);
 
-  // The barrier's steps. `tables` is null while a plan is being made.
-  void wait_done(uint64_t signature);
-  void ready(uint64_t signature, const PlanTables* tables);
-  // If this rank has pulled `pulled` from where zero-copy inputs lie, and one of those may have
-  // been filled meanwhile, it fails.
-  void done(uint64_t signature = 0, const Payload* pulled = nullptr);
-  void acquire_input(uint64_t signature);
-  void leave(uint64_t signature);
-  void write_handshake(uint64_t signature, const PlanTables* tables);
-  void check_handshake(uint64_t signature, const PlanTables* tables);
-  void end_operation(int64_t network_bytes);
+  // The barrier's steps.
+  void wait_done(uint64_t signature) { hybrid_ep::wait_done(barrier(signature), launcher()); }
+  void ready(uint64_t signature, Tables tables) {
+    hybrid_ep::ready(barrier(signature, tables), step("ready"));
+  }
+  void done() { hybrid_ep::done({barrier(0), {}, {}}, launcher()); }
+  void acquire_input(uint64_t signature) {
+    hybrid_ep::acquire_input(barrier(signature), launcher());
+  }
+  void leave(uint64_t signature) { hybrid_ep::leave(barrier(signature), launcher()); }
+  void write_handshake(uint64_t signature, Tables tables) {
+    hybrid_ep::write_handshake({barrier(signature, tables), node.header()->handshakes}, launcher());
+  }
+  void check_handshake(uint64_t signature, Tables tables) {
+    Handshake* const incoming = node.header()->handshakes + node.nodes;
+    hybrid_ep::check_handshake({barrier(signature, tables), incoming}, launcher());
+  }
+  void end_operation(int64_t bytes) { hybrid_ep::end_operation({barrier(0), bytes}, launcher()); }
 
   // The planner's. `forwarded` is scratch for the rail's routing, and `round_counts` is pinned.
   void publish_routes(PlanTables& tables, const Tensor& routing);
@@ -64,25 +71,21 @@ class Backend {
   // Calls `before_step`, if there is one, and gives the launcher for that step.
   const Launcher& step(const char* name);
 
-  Pinned* const pinned;
-  LaunchContext context;
-  Movers movers;
+  Node node;
   std::function<void(const char*)> before_step;
 
  private:
   template <typename Steps>
-  void operation(cudaStream_t stream, Steps steps);
+  void operation(uintptr_t stream, Steps steps);
 
-  WindowHeader* header() const;
-  BarrierParams barrier(uint64_t signature, const PlanTables* tables = nullptr) const;
+  BarrierParams barrier(uint64_t signature, Tables tables = {}) const;
   PlanContext plan_context(const WindowLayout& layout) const;
   PublishParams publish_params(const PlanTables& tables) const;
   FillParams fill_params(const PlanTables& tables) const;
   // False after a failure.
   bool await_host_counts(PlanTables& tables);
 
-  Config config_;
-  char* windows_;
+  Pinned* const pinned_;
   std::function<void()> on_wait_;
   uint32_t sequence_ = 0;  // of the last exact plan
 };

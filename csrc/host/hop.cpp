@@ -36,8 +36,10 @@ Probs move_probs(Probs probs, ProbStep step, const Tensor& by_token, const Tenso
 }
 
 // The part that both kinds of hop share. `round` is 0 in one node.
-Hop received_part(const PlanTables& t, int round, int local_experts) {
+Hop received_part(const Node& node, const PlanTables& t, int round) {
   Hop hop{};
+  if (node.has_peers()) hop.check.failed = &node.header()->control.failed;
+  if (node.keeps_statistics) hop.check.update.counters = &node.header()->counters;
   hop.pulls = {t.pulls, reinterpret_cast<const Range*>(t.bounds.pulls + round), t.row_indices,
                t.tokens_received, 0};
   hop.pushes = {t.pushes, reinterpret_cast<const Range*>(t.bounds.pushes + round), t.row_indices,
@@ -48,59 +50,25 @@ Hop received_part(const PlanTables& t, int round, int local_experts) {
   hop.node_probs.row_indices = t.row_indices;
   hop.real_rows = t.bounds.idle + 3;
   if (round > 0) return hop;
-  const int most_padding = local_experts * (t.request.pad_multiple - 1);
+  const int most_padding = node.local_experts * (t.request.pad_multiple - 1);
   const int most_idle = t.request.is_static() ? t.num_rows : std::min(t.num_rows, most_padding);
   hop.padding = {t.row_indices, t.bounds.idle, most_idle, t.request.zero_unused != 0};
   return hop;
 }
 
-}  // namespace
-
-Span span_of(const Tensor& result) {
-  return {result.data, result.length * result.row_bytes(),
-          static_cast<char>(result.element.poison)};
-}
-
-const Tensor& marked_rows(const Payload& payload) {
-  const auto* columns = payload.as<ScaleColumns>();
-  return columns ? columns->row_scales : payload.rows;
-}
-
-const Tensor& marked_scalars(const Payload& payload) {
-  const auto* weighted = payload.as<Weighted>();
-  return weighted ? weighted->dots : payload.row_probs;
-}
-
-Hop Movers::hop(const PlanTables& tables, const Payload& payload, const std::optional<Round>& round,
-                int pitch) const {
-  if (round) return round_hop(tables, *round, pitch);
-  if (!has_scales(payload)) {
-    return intranode_hop(tables, tables.layout.staged, value_bytes(payload), 0);
-  }
-  // Staged in the slots, since `x` may be the zero-copy input.
-  const int token_bytes = scales_offset(payload) + scales_bytes(payload);
-  return intranode_hop(tables, tables.layout.slots, slot_pitch(token_bytes), 0);
-}
-
-Hop Movers::hop(const PlanTables& tables, const Reduction& reduction,
-                const std::optional<Round>& round, int pitch) const {
-  if (round) return round_hop(tables, *round, pitch);
-  return intranode_hop(tables, 0, 0, reduction.rows.row_bytes());
-}
-
-Hop Movers::intranode_hop(const PlanTables& t, int64_t staged_offset, int64_t staged_pitch,
-                          int row_bytes) const {
+Hop intranode_hop(const Node& node, const PlanTables& t, int64_t staged_offset,
+                  int64_t staged_pitch, int row_bytes) {
   const int tokens = t.routing.tokens;
-  Hop hop = received_part(t, 0, config_.local_experts);
+  Hop hop = received_part(node, t, 0);
   hop.last = true;
   hop.departures = {nullptr, nullptr, nullptr, tokens, 1};
-  hop.staging = {own_window() + staged_offset, staged_pitch};
-  if (config_.has_peers()) hop.tokens = {windows_ + staged_offset, staged_pitch};
-  hop.slots = {windows_ + t.layout.slots, slot_pitch(row_bytes)};
-  hop.own_slots = {own_window() + t.layout.slots, slot_pitch(row_bytes)};
+  hop.staging = {node.own_window() + staged_offset, staged_pitch};
+  if (node.has_peers()) hop.tokens = {node.windows + staged_offset, staged_pitch};
+  hop.slots = {node.windows + t.layout.slots, slot_pitch(row_bytes)};
+  hop.own_slots = {node.own_window() + t.layout.slots, slot_pitch(row_bytes)};
   hop.sums = {nullptr, nullptr, t.sources, tokens, t.top_k};
-  hop.node_probs.window = windows_ + t.layout.probs;
-  hop.own_probs.window = own_window() + t.layout.probs;
+  hop.node_probs.window = node.windows + t.layout.probs;
+  hop.own_probs.window = node.own_window() + t.layout.probs;
   hop.own_probs.tokens = tokens;
   hop.own_probs.columns = t.routing.columns;
   hop.own_probs.top_k = t.top_k;
@@ -109,7 +77,8 @@ Hop Movers::intranode_hop(const PlanTables& t, int64_t staged_offset, int64_t st
   return hop;
 }
 
-Hop Movers::round_hop(const PlanTables& t, const Round& round, int64_t pitch) const {
+Hop round_hop(const Node& node, const PlanTables& t, const Round& round) {
+  const int64_t pitch = round.pitch;
   const WindowLayout& layout = t.layout;
   const auto rows = [&](char* window, int64_t first_row) {
     return Matrix{window + layout.staged + first_row * pitch, pitch};
@@ -121,18 +90,18 @@ Hop Movers::round_hop(const PlanTables& t, const Round& round, int64_t pitch) co
   const int64_t slots_row = layout.slots_row() - earlier * layout.sizes.slots_per_token;
   const int64_t first_route = int64_t{round.first_token} * t.top_k;
 
-  Hop hop = received_part(t, round.number, config_.local_experts);
+  Hop hop = received_part(node, t, round.number);
   hop.forwards = true;
   hop.last = round.last;
   hop.departures = {nullptr, nullptr, t.own_sources + first_route, round.tokens, t.top_k};
   hop.first_token = round.first_token;
-  hop.staging = rows(own_window(), 0);
-  hop.tokens = rows(windows_, tokens_row);
-  hop.own_tokens = rows(own_window(), tokens_row);
-  hop.slots = rows(windows_, slots_row);
-  hop.own_slots = rows(own_window(), slots_row);
+  hop.staging = rows(node.own_window(), 0);
+  hop.tokens = rows(node.windows, tokens_row);
+  hop.own_tokens = rows(node.own_window(), tokens_row);
+  hop.slots = rows(node.windows, slots_row);
+  hop.own_slots = rows(node.own_window(), slots_row);
   hop.sums = {nullptr, nullptr, t.sources + earlier * t.top_k, round.forwarded, t.top_k};
-  hop.node_sums = rows(own_window(), layout.receive_row(round.number));
+  hop.node_sums = rows(node.own_window(), layout.receive_row(round.number));
   hop.node_probs.window = hop.tokens.data;
   hop.node_probs.pitch = hop.own_probs.pitch = pitch;
   hop.own_probs.window = hop.staging.data;
@@ -144,18 +113,66 @@ Hop Movers::round_hop(const PlanTables& t, const Round& round, int64_t pitch) co
   return hop;
 }
 
-FailureCheck Movers::check(const Tensor& rows, const Tensor& scalars) const {
-  auto* const header = reinterpret_cast<WindowHeader*>(own_window());
-  FailureCheck check{};
-  check.update.counters = keeps_statistics ? &header->counters : nullptr;
-  if (!config_.has_peers()) return check;
-  check.failed = &header->control.failed;
+// All of a contiguous result.
+Span span_of(const Tensor& result) {
+  return {result.data, result.length * result.row_bytes(),
+          static_cast<char>(result.element.poison)};
+}
+
+FailureCheck marking(FailureCheck check, const Tensor& rows, const Tensor& scalars = {}) {
   check.rows = span_of(rows);
   check.scalars = span_of(scalars);
   return check;
 }
 
-void Movers::stage(const Hop& hop, const Payload& payload, const Launcher& launcher) const {
+SumParams sum_of(const Hop& hop, const Table& table, const Reduction& reduction) {
+  SumParams p{};
+  p.table = table;
+  p.rows = reduction.rows.matrix();
+  p.row_bytes = reduction.rows.row_bytes();
+  p.type = reduction.rows.type();
+  p.weights = weights_of(reduction.weights);
+  p.check = hop.check;
+  return p;
+}
+
+// Makes `p` the sum that writes the hop's part of `y` and of `probs`.
+void write_results(const Hop& hop, const Reduction& reduction, const Tensor& row_probs,
+                   SumParams& p) {
+  p.to.local = reduction.y.matrix(hop.first_token);
+  p.probs = move_probs(hop.own_probs, kReturnProbs, reduction.probs, row_probs, hop.first_token);
+  if (!hop.last) return;
+  p.check = marking(hop.check, reduction.y, reduction.probs);
+  p.check.update.calls = 1;
+}
+
+}  // namespace
+
+FailureCheck marking(FailureCheck check, const Payload& payload) {
+  const auto* columns = payload.as<ScaleColumns>();
+  const auto* weighted = payload.as<Weighted>();
+  return marking(check, columns ? columns->row_scales : payload.rows,
+                 weighted ? weighted->dots : payload.row_probs);
+}
+
+Hop make_hop(const Node& node, const PlanTables& tables, const Payload& payload,
+             const std::optional<Round>& round) {
+  if (round) return round_hop(node, tables, *round);
+  if (!has_scales(payload)) {
+    return intranode_hop(node, tables, tables.layout.staged, value_bytes(payload), 0);
+  }
+  // Staged in the slots, since `x` may be the zero-copy input.
+  const int token_bytes = scales_offset(payload) + scales_bytes(payload);
+  return intranode_hop(node, tables, tables.layout.slots, slot_pitch(token_bytes), 0);
+}
+
+Hop make_hop(const Node& node, const PlanTables& tables, const Reduction& reduction,
+             const std::optional<Round>& round) {
+  if (round) return round_hop(node, tables, *round);
+  return intranode_hop(node, tables, 0, 0, reduction.rows.row_bytes());
+}
+
+void stage(const Hop& hop, const Payload& payload, const Launcher& launcher) {
   const auto* scaled = payload.as<Scaled>();
   ScatterParams p{};
   p.table = hop.departures;
@@ -163,7 +180,7 @@ void Movers::stage(const Hop& hop, const Payload& payload, const Launcher& launc
   p.out = hop.staging;
   p.row_bytes = value_bytes(payload);
   p.probs = move_probs(hop.own_probs, kStageProbs, payload.probs, {}, hop.first_token);
-  p.check = check();
+  p.check = hop.check;
   if (payload.as<Fp8>()) {
     Fp8ScatterParams fp8{};
     fp8.scatter = p;
@@ -185,7 +202,7 @@ void Movers::stage(const Hop& hop, const Payload& payload, const Launcher& launc
   scatter_rows(p, launcher);
 }
 
-void Movers::pull(const Hop& hop, const Payload& payload, const Launcher& launcher) const {
+void pull(const Hop& hop, const Payload& payload, const Launcher& launcher) {
   ScatterParams p{};
   p.table = hop.pulls;
   p.from = {hop.forwards ? hop.own_tokens : payload.x.matrix(), hop.tokens};
@@ -194,7 +211,7 @@ void Movers::pull(const Hop& hop, const Payload& payload, const Launcher& launch
   p.padding = hop.padding;
   p.probs = move_probs(hop.node_probs, kPullProbs, hop.forwards ? Tensor{} : payload.probs,
                        payload.row_probs);
-  p.check = hop.last ? check(marked_rows(payload), marked_scalars(payload)) : check();
+  p.check = hop.last ? marking(hop.check, payload) : hop.check;
   if (hop.last && !payload.as<ScaleColumns>()) {
     p.check.update.calls = 1;
     p.check.update.rows_received = payload.is_forward ? hop.real_rows : nullptr;
@@ -212,7 +229,7 @@ void Movers::pull(const Hop& hop, const Payload& payload, const Launcher& launch
     fp8.local_is_fp8 = hop.forwards;
     fp8.dequantises = !form->row_scales;
     fp8.scales = form->row_scales.matrix();
-    if (hop.last) fp8.scales_span = check(form->row_scales).rows;
+    if (hop.last) fp8.scales_span = span_of(form->row_scales);
     return scatter_rows_fp8(fp8, launcher);
   }
   scatter_rows(p, launcher);
@@ -222,20 +239,20 @@ void Movers::pull(const Hop& hop, const Payload& payload, const Launcher& launch
     p.out = scaled->row_scales.matrix();
     p.row_bytes = scaled->row_scales.row_bytes();
     p.probs = {};
-    p.check = hop.last ? check(scaled->row_scales) : check();
+    p.check = hop.last ? marking(hop.check, scaled->row_scales) : hop.check;
     scatter_rows(p, launcher);
   }
 }
 
-void Movers::push(const Hop& hop, const Reduction& reduction, const Launcher& launcher) const {
-  SumParams p = sum_of(hop.pushes, reduction);
+void push(const Hop& hop, const Reduction& reduction, const Launcher& launcher) {
+  SumParams p = sum_of(hop, hop.pushes, reduction);
   p.to.windows = hop.slots;
   p.probs = move_probs(hop.node_probs, kPushProbs, {}, reduction.row_probs);
   sum_rows(p, launcher);
 }
 
-void Movers::sum_slots(const Hop& hop, const Reduction& reduction, const Launcher& launcher) const {
-  SumParams p = sum_of(hop.sums, reduction);
+void sum_slots(const Hop& hop, const Reduction& reduction, const Launcher& launcher) {
+  SumParams p = sum_of(hop, hop.sums, reduction);
   p.slots = hop.own_slots;
   if (hop.forwards) {
     p.to.local = hop.node_sums;
@@ -245,32 +262,12 @@ void Movers::sum_slots(const Hop& hop, const Reduction& reduction, const Launche
   sum_rows(p, launcher);
 }
 
-void Movers::sum_nodes(const Hop& hop, const Reduction& reduction, const Launcher& launcher) const {
-  SumParams p = sum_of(hop.departures, reduction);
+void sum_nodes(const Hop& hop, const Reduction& reduction, const Launcher& launcher) {
+  SumParams p = sum_of(hop, hop.departures, reduction);
   p.rows = hop.staging;
   p.weights = {};
   write_results(hop, reduction, {}, p);
   sum_rows(p, launcher);
-}
-
-SumParams Movers::sum_of(const Table& table, const Reduction& reduction) const {
-  SumParams p{};
-  p.table = table;
-  p.rows = reduction.rows.matrix();
-  p.row_bytes = reduction.rows.row_bytes();
-  p.type = reduction.rows.type();
-  p.weights = weights_of(reduction.weights);
-  p.check = check();
-  return p;
-}
-
-void Movers::write_results(const Hop& hop, const Reduction& reduction, const Tensor& row_probs,
-                           SumParams& p) const {
-  p.to.local = reduction.y.matrix(hop.first_token);
-  p.probs = move_probs(hop.own_probs, kReturnProbs, reduction.probs, row_probs, hop.first_token);
-  if (!hop.last) return;
-  p.check = check(reduction.y, reduction.probs);
-  p.check.update.calls = 1;
 }
 
 }  // namespace hybrid_ep

@@ -43,7 +43,8 @@ LaunchContext::~LaunchContext() {
   cudaGetLastError();
 }
 
-bool LaunchContext::begin(cudaStream_t stream) {
+bool LaunchContext::begin(uintptr_t handle) {
+  const auto stream = reinterpret_cast<cudaStream_t>(handle);
   scope_.emplace(context_);
   try {
     const auto capture = find_capture(stream);
@@ -81,9 +82,9 @@ void LaunchContext::check_stream() const {
   if (status != cudaErrorNotReady) check(status, "cudaStreamQuery");
 }
 
-bool LaunchContext::is_capturing(cudaStream_t stream) const {
+bool LaunchContext::is_capturing(uintptr_t stream) const {
   const Context::Scope scope(context_);
-  return find_capture(stream).has_value();
+  return find_capture(reinterpret_cast<cudaStream_t>(stream)).has_value();
 }
 
 bool LaunchContext::idle() const {

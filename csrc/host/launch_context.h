@@ -17,7 +17,7 @@ class LaunchContext {
 
   // An operation's launches lie between these two. It runs after the one before, on any stream.
   // `begin` returns whether the stream is being captured.
-  bool begin(cudaStream_t stream);
+  bool begin(uintptr_t stream);
   void end();
 
   // For the operation's next launch.
@@ -30,7 +30,7 @@ class LaunchContext {
   // Throws if a kernel on the operation's stream has faulted.
   void check_stream() const;
 
-  bool is_capturing(cudaStream_t stream) const;
+  bool is_capturing(uintptr_t stream) const;
   bool was_captured() const { return was_captured_; }
   // Whether every operation launched outside a graph has finished.
   bool idle() const;

@@ -20,6 +20,15 @@ struct WindowHeader {
 constexpr int64_t kHeaderBytes = 16384;
 static_assert(sizeof(WindowHeader) <= kHeaderBytes);
 
+// The windows of a node, as one of its ranks sees them.
+struct Node : Config {
+  char* windows;                 // local rank 0's
+  bool keeps_statistics = true;  // in the movers; the benchmark measures what they cost
+
+  char* own_window() const { return windows + local_rank * kWindowStride; }
+  WindowHeader* header() const { return reinterpret_cast<WindowHeader*>(own_window()); }
+};
+
 // Bytes from one slot to the next in one node: whole 32-byte sectors, so that none is shared.
 inline int64_t slot_pitch(int64_t row_bytes) { return round_up<int64_t>(row_bytes, 32); }
 
@@ -88,6 +97,11 @@ struct PlanTables {
   RequiredSize required{};
   std::vector<int> split_sizes;
   bool is_filled = false;  // not if the routings were invalid, or too large for the layout
+};
+
+// A plan's `Tables` in Python, or None while a plan is being made.
+struct Tables {
+  const PlanTables* native = nullptr;
 };
 
 }  // namespace hybrid_ep

@@ -24,7 +24,7 @@ void set_routing(PlanTables& tables, const Tensor& routing) {
 void Backend::publish_routes(PlanTables& tables, const Tensor& routing) {
   set_routing(tables, routing);
   // No barrier follows for a rank that is alone, so `complete_plan` does this in the fastest order.
-  if (config_.has_peers()) hybrid_ep::publish_routes(publish_params(tables), context.launcher());
+  if (node.has_peers()) hybrid_ep::publish_routes(publish_params(tables), launcher());
 }
 
 void Backend::split_routes(PlanTables& tables, const Tensor& routing, const Tensor& metadata) {
@@ -32,7 +32,7 @@ void Backend::split_routes(PlanTables& tables, const Tensor& routing, const Tens
   hybrid_ep::split_routes({plan_context(tables.layout), tables.routing, metadata_in(metadata),
                            tables.request.is_static(), tables.own_routing_indices,
                            tables.own_sources, tables.own_prob_indices},
-                          context.launcher());
+                          launcher());
 }
 
 void Backend::join_routes(const PlanTables& tables, const Tensor& sent, const Tensor& received,
@@ -45,10 +45,10 @@ void Backend::join_routes(const PlanTables& tables, const Tensor& sent, const Te
   publish.routing.columns = publish.routing.top_k = tables.top_k;
   hybrid_ep::join_routes({publish.context, metadata_in(sent), metadata_in(received), tables.top_k,
                           forwarded.as<int16_t>(), round_counts.as<int>()},
-                         context.launcher());
-  hybrid_ep::publish_routes(publish, context.launcher());
+                         launcher());
+  hybrid_ep::publish_routes(publish, launcher());
   mark_rounds({publish.context, metadata_in(received), tables.top_k, tables.request.is_static()},
-              context.launcher());
+              launcher());
 }
 
 void Backend::complete_plan(PlanTables& tables, const Counts& counts, const Allocate& allocate) {
@@ -61,18 +61,18 @@ void Backend::complete_plan(PlanTables& tables, const Counts& counts, const Allo
   count.expert_offsets = counts.expert_offsets.as<int>();
   count.identity = tables.identity;
   count.bounds = tables.bounds;
-  count.counters = &header()->counters;
+  count.counters = &node.header()->counters;
   if (tables.request.is_static()) {
     count.overflowed = counts.overflowed.as<bool>();
-    count.misrouting = &pinned->misrouting;
-    return hybrid_ep::complete_plan({sizing, fill_params(tables)}, context.launcher());
+    count.misrouting = &pinned_->misrouting;
+    return hybrid_ep::complete_plan({sizing, fill_params(tables)}, launcher());
   }
 
   sequence_ = sequence_ % INT_MAX + 1;
-  count.host_counts = {pinned->host_counts, sequence_};
-  count_rows(sizing, context.launcher());
+  count.host_counts = {pinned_->host_counts, sequence_};
+  count_rows(sizing, launcher());
   // The tables are filled while the host waits, if their guessed space proves large enough.
-  fill_tables(fill_params(tables), context.launcher());
+  fill_tables(fill_params(tables), launcher());
   if (!await_host_counts(tables)) return;
   const RequiredSize& required = tables.required;
   const WindowSizes& sizes = tables.layout.sizes;
@@ -83,7 +83,7 @@ void Backend::complete_plan(PlanTables& tables, const Counts& counts, const Allo
     const auto [fixed, for_token, for_row, for_received] = tables.layout.table_words();
     const Tensor memory = allocate(for_row * needed.rows + for_received * needed.tokens);
     tables.place_received(memory.as<int>(), needed);
-    fill_tables(fill_params(tables), context.launcher());
+    fill_tables(fill_params(tables), launcher());
   }
   tables.is_filled = true;
 }
@@ -91,19 +91,19 @@ void Backend::complete_plan(PlanTables& tables, const Counts& counts, const Allo
 bool Backend::await_host_counts(PlanTables& tables) {
   step("await_counts");
   // Costs nothing here. After the wait, the device would be idle meanwhile.
-  context.record();
-  const uint64_t* const words = pinned->host_counts;
-  const int length = kHostCountsWords + config_.local_experts;
+  record();
+  const uint64_t* const words = pinned_->host_counts;
+  const int length = kHostCountsWords + node.local_experts;
   auto next_poll = std::chrono::steady_clock::now() + kPollTime;
   // The barrier's timeout bounds this. The acquires pair with the kernels' fences: what they wrote
   // before is visible after.
   for (int arrived = 0; arrived < length;) {
     if (__atomic_load_n(words + arrived, __ATOMIC_ACQUIRE) >> 32 == sequence_) {
       ++arrived;
-    } else if (__atomic_load_n(&pinned->status.failure, __ATOMIC_ACQUIRE)) {
+    } else if (__atomic_load_n(&pinned_->status.failure, __ATOMIC_ACQUIRE)) {
       return false;
     } else if (std::chrono::steady_clock::now() > next_poll) {
-      context.check_stream();
+      check_stream();
       on_wait_();
       next_poll = std::chrono::steady_clock::now() + kPollTime;
     }
@@ -115,18 +115,18 @@ bool Backend::await_host_counts(PlanTables& tables) {
   tables.num_rows = word(kNumRows);
   tables.tokens_received = word(kTokensReceived);
   tables.split_sizes.assign(words + kHostCountsWords, words + length);
-  return !__atomic_load_n(&pinned->status.failure, __ATOMIC_ACQUIRE);
+  return !__atomic_load_n(&pinned_->status.failure, __ATOMIC_ACQUIRE);
 }
 
 PlanContext Backend::plan_context(const WindowLayout& layout) const {
   PlanContext c{};
-  c.windows = windows_;
-  c.local_rank = config_.local_rank;
-  c.local_ranks = config_.local_ranks;
-  c.experts = config_.num_experts;
+  c.windows = node.windows;
+  c.local_rank = node.local_rank;
+  c.local_ranks = node.local_ranks;
+  c.experts = node.num_experts;
   c.slots_per_token = layout.sizes.slots_per_token;
-  c.node = config_.node;
-  c.nodes = config_.nodes;
+  c.node = node.node;
+  c.nodes = node.nodes;
   c.rounds = layout.sizes.rounds.most;
   c.round_tokens = layout.sizes.rounds.tokens;
   c.buffer_rows = layout.sizes.rounds.buffer_rows;

@@ -53,7 +53,7 @@ struct WindowSizes {
 };
 
 struct Round {
-  int number, first_token, tokens, own, forwarded;
+  int number, first_token, tokens, own, forwarded, pitch;
   bool last;
 };
 

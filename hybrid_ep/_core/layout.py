@@ -159,6 +159,7 @@ class Round(NamedTuple):
     forwarded: int  # those and all that it receives
     sent: list[int]  # tokens to each node; none to its own
     received: list[int]
+    pitch: int = 0  # bytes from one token to the next, which each operation sets
 
 
 def list_rounds(

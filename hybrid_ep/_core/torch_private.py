@@ -75,7 +75,9 @@ group_store: Callable[[dist.ProcessGroup], dist.Store] = _find(
 
 
 # Holds the stream for so many cycles. Only the tools need it, to make a rank or a kernel late.
-spin_gpu: Callable[[int], None] = _find("cuda._sleep", lambda cycles: None)
+spin_gpu: Callable[[int], None] = _find("cuda._sleep", lambda _: None)
+# For the benchmark, and None before torch 2.7.
+keep_cublas_off_sms: Any = getattr(torch._C, "_set_sm_carveout_experimental", None)
 
 
 def set_nccl_timeout(options: Any, timeout: timedelta) -> None:

@@ -56,20 +56,16 @@ class CpuMovers:
         if self.before_step:
             self.before_step(name)
 
-    def stage(
-        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def stage(self, tables: Tables, payload: Payload, this: Round | None = None) -> None:
         with self._step("stage") as healthy:
-            for part in self._parts(tables, this, pitch, payload) if healthy else ():
+            for part in self._parts(tables, this, payload) if healthy else ():
                 if self._config.ranks > 1 and (has_scales(payload) or not payload.in_place):
                     load(payload, part.tokens, part.rows)
                 if (probs := payload.probs) is not None:
                     staged = bits(probs)[part.routing_indices.clamp(min=0)]
                     _probs_in(part.probs, tables, probs)[:, : staged.shape[1]] = staged
 
-    def pull(
-        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def pull(self, tables: Tables, payload: Payload, this: Round | None = None) -> None:
         with self._step("pull") as healthy:
             if not healthy:
                 return poison_results(payload)
@@ -77,7 +73,7 @@ class CpuMovers:
                 zero_idle_rows(payload, tables.indices)
                 self._count_dispatch(tables, payload)
             for local_rank in range(self._config.local_ranks):
-                sender = self._sender(local_rank, tables, this, pitch, payload)
+                sender = self._sender(local_rank, tables, this, payload)
                 # In one node, a rank's own tokens bypass the window.
                 bypass = this is None and local_rank == self._own
                 arrivals = sender.arrivals.kept()
@@ -86,13 +82,11 @@ class CpuMovers:
                     probs = _probs_in(sender.probs, tables, row_probs)
                     bits(row_probs)[arrivals.rows] = probs[arrivals.tokens, arrivals.columns]
 
-    def push(
-        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def push(self, tables: Tables, reduction: Reduction, this: Round | None = None) -> None:
         rows, _, weights, row_probs, _ = reduction
         with self._step("push") as healthy:
             for local_rank in range(self._config.local_ranks if healthy else 0):
-                arrivals, _, probs, slots = self._sender(local_rank, tables, this, pitch, rows)
+                arrivals, _, probs, slots = self._sender(local_rank, tables, this, rows)
                 if local_rank != self._own:
                     move.push(rows, weights, arrivals, _rows_in(slots, rows))
                 if row_probs is not None:
@@ -101,17 +95,15 @@ class CpuMovers:
                         returned
                     )
 
-    def sum_slots(
-        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def sum_slots(self, tables: Tables, reduction: Reduction, this: Round | None = None) -> None:
         rows, y, weights, _, probs = reduction
         sizes, used = tables.layout.sizes, tables.indices.slots_used
         with self._step("sum_slots") as healthy:
             if not healthy:
                 return move.poison(y, probs)
-            own = self._sender(self._own, tables, this, pitch, rows)
+            own = self._sender(self._own, tables, this, rows)
             if this is None:
-                self._return_probs(tables, probs, self._parts(tables, None, 0, rows))
+                self._return_probs(tables, probs, self._parts(tables, None, rows))
                 self._counters.calls += 1
             else:
                 y = _rows_in(own.tokens[: this.forwarded], rows)
@@ -119,13 +111,13 @@ class CpuMovers:
             slots = _rows_in(own.slots, rows)
             move.sum_slots(rows, weights, own.arrivals, slots, used, sizes.slots_per_token, y)
 
-    def sum_nodes(self, tables: Tables, reduction: Reduction, this: Round, pitch: int) -> None:
+    def sum_nodes(self, tables: Tables, reduction: Reduction, this: Round) -> None:
         y, probs, first = reduction.y, reduction.probs, this.first_token
         with self._step("sum_nodes") as healthy:
             if not healthy:
                 return move.poison(y, probs)
             self._counters.calls += this.last
-            parts, sums = self._parts(tables, this, pitch, y), move.new_sums(this.tokens, y)
+            parts, sums = self._parts(tables, this, y), move.new_sums(this.tokens, y)
             for tokens, _, rows, _ in parts:
                 assert isinstance(tokens, Tensor)
                 every_row = torch.arange(len(tokens), device="cpu")
@@ -133,11 +125,11 @@ class CpuMovers:
             y[first : first + this.tokens] = sums
             self._return_probs(tables, probs, parts, clear=this.number == 0)
 
-    def transfer_offsets(self, tables: Tables, this: Round, pitch: int) -> tuple[int, int]:
+    def transfer_offsets(self, tables: Tables, this: Round) -> tuple[int, int]:
         start, buffer_rows = tables.layout.offsets.staged, tables.layout.sizes.rounds.buffer_rows
         receive_row = this.number % 2 * buffer_rows
         send_row = receive_row + 2 * buffer_rows
-        return start + send_row * pitch, start + (receive_row + this.own) * pitch
+        return start + send_row * this.pitch, start + (receive_row + this.own) * this.pitch
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[bool]:
@@ -168,12 +160,7 @@ class CpuMovers:
             bits(probs)[part.routing_indices[routed]] = returned[routed]
 
     def _sender(
-        self,
-        local_rank: int,
-        tables: Tables,
-        this: Round | None,
-        pitch: int,
-        moved: Payload | Tensor,
+        self, local_rank: int, tables: Tables, this: Round | None, moved: Payload | Tensor
     ) -> Sender:
         sizes, offsets = tables.layout.sizes, tables.layout.offsets
         arrivals: Arrivals = tables.indices.arrivals[local_rank]
@@ -182,7 +169,8 @@ class CpuMovers:
             return view(self._windows.address(local_rank, offset), torch.uint8, count, pitch)
 
         if this is not None:
-            span, buffer_nbytes = sizes.rounds.span, sizes.rounds.buffer_rows * pitch
+            span, pitch = sizes.rounds.span, this.pitch
+            buffer_nbytes = sizes.rounds.buffer_rows * pitch
             tokens = rows_at(offsets.staged + this.number % 2 * buffer_nbytes, span, pitch)
             slots = rows_at(offsets.staged + 4 * buffer_nbytes, span * sizes.slots_per_token, pitch)
             first = this.number * span
@@ -196,19 +184,17 @@ class CpuMovers:
         probs = rows_at(offsets.probs, sizes.max_tokens, 8 * sizes.top_k)
         return Sender(arrivals, tokens, probs, slots)
 
-    def _parts(
-        self, tables: Tables, this: Round | None, pitch: int, moved: Payload | Tensor
-    ) -> list[Part]:
+    def _parts(self, tables: Tables, this: Round | None, moved: Payload | Tensor) -> list[Part]:
         """In one node, all the tokens. In a round, those that go to each node."""
-        own = self._sender(self._own, tables, this, pitch, moved)
+        own = self._sender(self._own, tables, this, moved)
         if this is None:
             every = slice(tables.request.tokens)
             return [
                 Part(every, tables.indices.routing_indices, own.tokens[every], own.probs[every])
             ]
         indices, nodes, goes_to = (table[this.number] for table in tables.indices.departures)
-        address = self._windows.address(self._own, self.transfer_offsets(tables, this, pitch)[0])
-        send_buffer = view(address, torch.uint8, sum(this.sent), pitch).split(this.sent)
+        address = self._windows.address(self._own, self.transfer_offsets(tables, this)[0])
+        send_buffer = view(address, torch.uint8, sum(this.sent), this.pitch).split(this.sent)
         parts = []
         for node in buffer_order(self._config):
             (tokens,) = goes_to[:, node].nonzero(as_tuple=True)

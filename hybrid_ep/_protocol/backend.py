@@ -73,33 +73,25 @@ class Barrier(Protocol):
 
 class Movers(Protocol):
     """Without a round, a step moves all of one node's tokens. With one, it moves that round's, and
-    rows are `pitch` bytes apart. The last round's step marks the results after a failure."""
+    the last round's step marks the results after a failure."""
 
     before_step: Callable[[str], object] | None
     """Called with each step's name, so that the self-test can delay or interrupt an operation."""
 
-    def stage(
-        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def stage(self, tables: Tables, payload: Payload, this: Round | None = None) -> None:
         """Copies tokens and their probs into this rank's window; in a round, once for each node."""
 
-    def pull(
-        self, tables: Tables, payload: Payload, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def pull(self, tables: Tables, payload: Payload, this: Round | None = None) -> None:
         """Reads each token that comes here once, writes all its rows, and zeroes the padding."""
 
-    def push(
-        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def push(self, tables: Tables, reduction: Reduction, this: Round | None = None) -> None:
         """Sums each received token's rows into its slot at its source, and sends its probs."""
 
-    def sum_slots(
-        self, tables: Tables, reduction: Reduction, this: Round | None = None, pitch: int = 0
-    ) -> None:
+    def sum_slots(self, tables: Tables, reduction: Reduction, this: Round | None = None) -> None:
         """Sums each token's slots and its rows here: into `y`, or a round's receive buffer."""
 
-    def sum_nodes(self, tables: Tables, reduction: Reduction, this: Round, pitch: int) -> None:
+    def sum_nodes(self, tables: Tables, reduction: Reduction, this: Round) -> None:
         """Adds up the nodes' sums for each of the round's tokens, and fills its probs."""
 
-    def transfer_offsets(self, tables: Tables, this: Round, pitch: int) -> tuple[int, int]:
+    def transfer_offsets(self, tables: Tables, this: Round) -> tuple[int, int]:
         """Where the round's tokens for other nodes, and those from them, start in the window."""

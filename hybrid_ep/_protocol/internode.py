@@ -76,50 +76,50 @@ class Internode:
 
     def dispatch(self, signature: int, tables: Tables, payload: Payload) -> None:
         barrier, movers, rail = self._barrier, self._movers, self._rail
-        rounds, pitch = tables.rounds, _pitch(tables, payload.token_bytes, payload.probs)
+        rounds = _rounds_for(tables, payload.token_bytes, payload.probs)
         with self._backend.steps(tables):
             handshake = self._send_handshake(signature, tables)
             barrier.wait_done(signature)
-            movers.stage(tables, payload, rounds[0], pitch)
+            movers.stage(tables, payload, rounds[0])
             self._check_handshake(handshake, signature, tables)
-            coming = self._start(tables, rounds[0], pitch, outward=True)
+            coming = self._start(tables, rounds[0], outward=True)
             for this in rounds:
                 transfer = coming
                 if this.number > 0:
                     barrier.wait_done(signature)
                 if not this.last:
-                    movers.stage(tables, payload, rounds[this.number + 1], pitch)
-                    coming = self._start(tables, rounds[this.number + 1], pitch, outward=True)
+                    movers.stage(tables, payload, rounds[this.number + 1])
+                    coming = self._start(tables, rounds[this.number + 1], outward=True)
                 rail.finish(transfer)
                 if this.last:
                     self._acknowledge(signature, tables)
                 barrier.ready(signature, tables)
-                movers.pull(tables, payload, this, pitch)
+                movers.pull(tables, payload, this)
                 barrier.done()
-            barrier.end_operation(pitch * sum(sum(this.sent) for this in rounds))
+            barrier.end_operation(sum(this.pitch * sum(this.sent) for this in rounds))
 
     def combine(self, signature: int, tables: Tables, reduction: Reduction) -> None:
         barrier, movers, rail = self._barrier, self._movers, self._rail
-        rounds, pitch = tables.rounds, _pitch(tables, row_bytes(reduction.y), reduction.probs)
+        rounds = _rounds_for(tables, row_bytes(reduction.y), reduction.probs)
         with self._backend.steps(tables):
             handshake, transfer = self._send_handshake(signature, tables), None
             for this in rounds:
                 barrier.wait_done(signature)
-                movers.push(tables, reduction, this, pitch)
+                movers.push(tables, reduction, this)
                 if this.number == 0:
                     self._check_handshake(handshake, signature, tables)
                 barrier.ready(signature, tables)
-                movers.sum_slots(tables, reduction, this, pitch)
-                earlier, transfer = transfer, self._start(tables, this, pitch, outward=False)
+                movers.sum_slots(tables, reduction, this)
+                earlier, transfer = transfer, self._start(tables, this, outward=False)
                 if this.number > 0:
                     rail.finish(earlier)
-                    movers.sum_nodes(tables, reduction, rounds[this.number - 1], pitch)
+                    movers.sum_nodes(tables, reduction, rounds[this.number - 1])
                 if this.last:
                     rail.finish(transfer)
                     self._acknowledge(signature, tables)
-                    movers.sum_nodes(tables, reduction, this, pitch)
+                    movers.sum_nodes(tables, reduction, this)
                 barrier.done()
-            barrier.end_operation(pitch * sum(sum(this.received) for this in rounds))
+            barrier.end_operation(sum(this.pitch * sum(this.received) for this in rounds))
 
     def leave(self, signature: int) -> None:
         self._rail.leave()
@@ -129,13 +129,13 @@ class Internode:
     def error(self) -> HybridEPError:
         return self._rail.error()
 
-    def _start(self, tables: Tables, this: Round, pitch: int, *, outward: bool) -> Any:
+    def _start(self, tables: Tables, this: Round, *, outward: bool) -> Any:
         """Outward is from the send buffer to the rail's receive buffers."""
         if len(self._window) < tables.layout.nbytes:
             self._window = self._view_window()
-        sent = [count * pitch for count in this.sent]
-        received = [count * pitch for count in this.received]
-        send_at, receive_at = self._movers.transfer_offsets(tables, this, pitch)
+        sent = [count * this.pitch for count in this.sent]
+        received = [count * this.pitch for count in this.received]
+        send_at, receive_at = self._movers.transfer_offsets(tables, this)
         send_buffer = self._window[send_at : send_at + sum(sent)]
         receive_buffer = self._window[receive_at : receive_at + sum(received)]
         if outward:
@@ -159,6 +159,7 @@ class Internode:
         self._barrier.check_handshake(signature, tables)
 
 
-def _pitch(tables: Tables, token_bytes: int, probs: Tensor | None) -> int:
+def _rounds_for(tables: Tables, token_bytes: int, probs: Tensor | None) -> list[Round]:
     probs_bytes = 0 if probs is None else tables.layout.sizes.top_k * probs.itemsize
-    return wire_pitch(token_bytes, probs_bytes)
+    pitch = wire_pitch(token_bytes, probs_bytes)
+    return [this._replace(pitch=pitch) for this in tables.rounds]

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from torch.cuda import nvtx
 
@@ -15,20 +15,14 @@ from .._core.config import Config
 from .._core.errors import CaptureError, HybridEPError, PeerTimeout, RankMismatch
 from .._core.signature import Operation, describe
 from .._core.status import Status
+from .backend import Backend
+from .internode import Internode
 
 _RANGE_NAMES = {operation: f"hybrid_ep::{operation.name.lower()}" for operation in Operation}
 
 
-class Peers(Protocol):
-    def leave(self, signature: int) -> None:
-        """Tells the group that this rank has broken off an operation."""
-
-    def error(self) -> HybridEPError:
-        """What the failure in the status stands for."""
-
-
 class BufferState:
-    def __init__(self, config: Config, status: Status, peers: Peers) -> None:
+    def __init__(self, config: Config, status: Status, protocol: Backend | Internode) -> None:
         self.lock = threading.RLock()
         self.on_gpu = config.device.type == "cuda"
         self.suspended = False
@@ -36,7 +30,7 @@ class BufferState:
         self._final_error: HybridEPError | None = None
         self._config = config
         self._status = status
-        self._peers = peers
+        self._protocol = protocol
 
     def close(self) -> None:
         self.closed = "This buffer is closed."
@@ -56,7 +50,7 @@ class BufferState:
         if self._final_error is not None:
             raise copy.copy(self._final_error)
         if self._status.failure:
-            raise self._peers.error()
+            raise self._protocol.error()
 
     @contextlib.contextmanager
     def host_barrier(self, name: str, signature: int = 0) -> Iterator[None]:
@@ -79,7 +73,7 @@ class BufferState:
         """An exception has ended an operation half way, and peers may be waiting for the rest."""
         if self._config.ranks > 1 and not (self._status.failure or isinstance(cause, CaptureError)):
             self._out_of_step(describe(signature), cause)
-            self._peers.leave(signature)
+            self._protocol.leave(signature)
 
     def _out_of_step(self, name: str, cause: BaseException) -> None:
         if self._config.ranks > 1:

@@ -24,7 +24,7 @@ from torch.utils import deterministic
 import hybrid_ep
 from hybrid_ep._core import layout
 from hybrid_ep._core.layout import count_rounds
-from hybrid_ep._tools import mps
+from hybrid_ep._tools.bench import mps
 from hybrid_ep._transport import rail
 from hybrid_ep._transport.connect import connect
 

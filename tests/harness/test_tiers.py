@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from hybrid_ep._tools import mps
+from hybrid_ep._tools.bench import mps
 
 from ..conftest import BACKENDS, NODES, is_slow
 

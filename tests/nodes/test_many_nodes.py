@@ -39,13 +39,13 @@ class Player:
 
     def move(self, name, rows, number, pitch):
         mover = getattr(self.backend.movers, name)
-        self.step(mover, self.tables, rows, self.tables.rounds[number], pitch)
+        self.step(mover, self.tables, rows, self.tables.rounds[number]._replace(pitch=pitch))
 
     def buffers(self, number, pitch):
         """What the round sends to each node, and receives from it."""
         this, windows = self.tables.rounds[number], self.backend.windows
         window = self.backend.view(windows.address(self.config.local_rank), windows.nbytes)
-        offsets = self.backend.movers.transfer_offsets(self.tables, this, pitch)
+        offsets = self.backend.movers.transfer_offsets(self.tables, this._replace(pitch=pitch))
         return [
             window[offset:][: sum(counts) * pitch].split([n * pitch for n in counts])
             for offset, counts in zip(offsets, (this.sent, this.received), strict=True)

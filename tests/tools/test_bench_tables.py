@@ -8,8 +8,7 @@ import psutil
 import pytest
 import torch
 
-from hybrid_ep._tools import mps
-from hybrid_ep._tools.bench import fixed, simulated
+from hybrid_ep._tools.bench import fixed, mps, simulated
 from hybrid_ep._tools.bench.workload import Recording, Workload
 from hybrid_ep._tools.cli import main
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ... import HybridEPError
-from .. import mps
+from . import mps
 from .cluster import Cluster
 
 _HOST = "127.0.0.1"

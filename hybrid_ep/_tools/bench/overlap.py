@@ -13,7 +13,7 @@ from itertools import pairwise
 import torch
 
 from ... import HybridEPError
-from ..._core.torch_private import spin_gpu
+from ..._core.torch_private import keep_cublas_off_sms, spin_gpu
 from .cluster import Cluster, timing_events
 from .contenders import Ours
 from .report import Overlap, Section
@@ -122,7 +122,7 @@ def time_overlap(workload: Workload, cluster: Cluster) -> Section:
         usual, urgent = ((torch.cuda.Stream(priority=priority), exchange) for priority in (0, -1))
         (gemm_alone,), (ours_alone,) = _time_together(gemm), _time_together(usual)
         settings = {"as it comes": (usual, 0), "ours on a stream of high priority": (urgent, 0)}
-        if hasattr(torch._C, "_set_sm_carveout_experimental"):
+        if keep_cublas_off_sms:
             settings["that, and cuBLAS kept off our SMs"] = (urgent, workload.num_sms)
         section = Section(workload, buffer_bytes=ours.buffer.nbytes)
         for name, (job, sms) in settings.items():
@@ -162,9 +162,9 @@ def _carve_out(sms: int) -> Iterator[None]:
     """Only cuBLASLt heeds it."""
     library = torch.backends.cuda.preferred_blas_library()
     torch.backends.cuda.preferred_blas_library("cublaslt")
-    torch._C._set_sm_carveout_experimental(sms)
+    keep_cublas_off_sms(sms)
     try:
         yield
     finally:
-        torch._C._set_sm_carveout_experimental(None)
+        keep_cublas_off_sms(None)
         torch.backends.cuda.preferred_blas_library(library)

@@ -201,9 +201,9 @@ def count_rounds(plan: Plan) -> int:
 def statistics_off(buffer: Buffer) -> Iterator[None]:
     """The movers of a CUDA buffer count nothing meanwhile."""
     backend: Any = buffer._exchange.backend
-    backend.native.keeps_statistics = False
+    backend.native.keep_statistics(False)
     yield
-    backend.native.keeps_statistics = True
+    backend.native.keep_statistics(True)
 
 
 def delay_movers(buffer: Buffer, delay: Callable[[], None]) -> None:
