@@ -1,7 +1,5 @@
 """Checks on the public functions' arguments. All are local, and come before anything is sent."""
 
-from __future__ import annotations
-
 import numbers
 import operator
 from collections.abc import Collection

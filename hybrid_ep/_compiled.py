@@ -5,8 +5,6 @@ plan's are torch operators. Each ends with the plan: its packed tables, its buff
 request. An operator cannot return None, so an empty tensor stands for it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

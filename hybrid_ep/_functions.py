@@ -1,7 +1,5 @@
 """The public functions: each checks its arguments, and then runs eagerly or in a compiled graph."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

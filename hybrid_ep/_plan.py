@@ -1,7 +1,5 @@
 """A plan: who sends what, and to which row."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Waiting apart from transfer: one rank's statistics, and a group's report."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from statistics import median
 

@@ -3,8 +3,6 @@
 With --deep-ep, runs any script written for DeepEP.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import runpy

@@ -4,8 +4,6 @@ Building a buffer and `Buffer.reserve` are collective, so each decision to call 
 something that every rank knows.
 """
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 from weakref import WeakKeyDictionary

@@ -1,7 +1,5 @@
 """Megatron's flex dispatcher, with our manager in place of its own."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from megatron.core.transformer.moe.token_dispatcher import (

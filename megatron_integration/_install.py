@@ -5,8 +5,6 @@ things as which tensors backward still needs. So `hybrid_ep` is an alias: by the
 looks, the config says `flex` with backend `hybridep`, whose behaviour we share.
 """
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib

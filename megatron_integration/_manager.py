@@ -1,7 +1,5 @@
 """One layer's dispatch and combine, in the form that the flex dispatcher calls."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Settings that we cannot serve. They are refused when the model is built, not hours later."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.distributed as dist

@@ -1,7 +1,5 @@
 """Logging every buffer's report, every so many training steps."""
 
-from __future__ import annotations
-
 import functools
 from types import ModuleType
 from typing import Any

@@ -1,7 +1,5 @@
 """Lets Megatron be imported beside a Transformer Engine that lacks its compiled parts."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 import warnings

@@ -1,7 +1,5 @@
 """A buffer's configuration, once the group has agreed on it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import torch

@@ -1,7 +1,5 @@
 """The errors that are not a wrong argument."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

@@ -3,8 +3,6 @@
 Where things lie in the window is each back end's own affair: csrc/host/layout.h, _cpu/layout.py.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What an operation is, packed into one word for the barrier to compare between ranks."""
 
-from __future__ import annotations
-
 import functools
 from enum import IntEnum
 

@@ -1,7 +1,5 @@
 """What a plan is asked for, and what it holds on any back end."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ A name that torch drops is listed in `MISSING`, which a test holds empty, and it
 over. Most are bound here without a wrapper, since every operation calls them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

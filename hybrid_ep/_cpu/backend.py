@@ -1,7 +1,5 @@
 """The CPU back end, call for call as the CUDA one. Every step has finished when it returns."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import itertools

@@ -1,7 +1,5 @@
 """The barrier of csrc/kernels/barrier.cu, step for step, between processes."""
 
-from __future__ import annotations
-
 import threading
 import time
 

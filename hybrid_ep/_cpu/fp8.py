@@ -1,7 +1,5 @@
 """Rows to and from e4m3, with the same bits as csrc/device/fp8.cuh."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

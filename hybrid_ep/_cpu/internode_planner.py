@@ -1,7 +1,5 @@
 """Planning between nodes with torch operations. csrc/kernels/plan_internode.h has the scheme."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

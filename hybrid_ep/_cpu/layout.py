@@ -1,7 +1,5 @@
 """Where things lie in a window of host memory."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Windows in host memory: a `memfd` has no name, so nothing can collide or leak."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import mmap

@@ -1,7 +1,5 @@
 """The steps that move rows, within one node or for one round between nodes."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator

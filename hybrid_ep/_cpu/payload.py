@@ -1,7 +1,5 @@
 """Loading a payload's tokens into the form in which they travel, and unloading them into rows."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -4,8 +4,6 @@ Among several nodes a rank publishes its whole rail's, and the experts are numbe
 in the node, then by the token's node, then by local expert. That is all that changes.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """A routing in either form, as a table of routes."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

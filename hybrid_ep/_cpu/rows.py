@@ -1,7 +1,5 @@
 """What the movers do to rows, with torch operations. They round where the kernels do."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The CUDA back end. It allocates with torch, and csrc/host/backend.cpp does the rest."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

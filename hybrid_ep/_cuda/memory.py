@@ -1,7 +1,5 @@
 """The GPU's virtual memory (VMM), which has to share the device with torch's cache."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Building a buffer: agreeing on its config, finding its nodes, and starting its back end."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 

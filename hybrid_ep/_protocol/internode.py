@@ -8,8 +8,6 @@ data, since the host of a rank whose device has failed goes on sending.
 tests/model/protocol.pml has these steps, and spin checks them. Change the two together.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

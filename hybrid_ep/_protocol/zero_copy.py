@@ -1,7 +1,5 @@
 """The zero-copy input: the place where tokens are staged, handed to the caller to fill."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """One rank's right results, worked out from the whole group's routing with no communication."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 

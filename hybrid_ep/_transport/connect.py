@@ -1,7 +1,5 @@
 """Connecting every rail, with an outcome that the whole group agrees on."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from typing import Any

@@ -5,8 +5,6 @@ first to fail sets an abort flag in the group's store, every rank that lives ans
 one verdict.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import threading

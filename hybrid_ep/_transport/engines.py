@@ -3,8 +3,6 @@
 The communicators are made directly on a store. `new_group` would need the whole job to take part.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

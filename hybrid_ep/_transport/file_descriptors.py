@@ -5,8 +5,6 @@ nothing is ever sent in reply: a rank connects to each peer to *give* its descri
 who is listening, and *takes* one only with the secret that it published in the group's store.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import os

@@ -1,7 +1,5 @@
 """Mapping one new allocation of each rank into the others: by file descriptor, or over a fabric."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A rank's link to the ranks with its local rank in the other nodes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.distributed as dist

@@ -4,8 +4,6 @@ The group's own collectives would not do. They have no timeout of ours, cannot n
 and on NCCL they would build a communicator and queue behind the caller's traffic.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

@@ -1,7 +1,5 @@
 """The package's threads, and how they end with the interpreter."""
 
-from __future__ import annotations
-
 import atexit
 import threading
 import time

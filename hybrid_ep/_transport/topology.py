@@ -1,7 +1,5 @@
 """Finding the nodes, by trying to map each other's memory. No name or attribute is trusted."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 from collections.abc import Collection, Sequence

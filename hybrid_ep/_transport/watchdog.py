@@ -1,7 +1,5 @@
 """The timeout between nodes. NCCL has none on the device, so a thread watches from the host."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

@@ -1,7 +1,5 @@
 """The windows of a node's ranks, mapped side by side at addresses that never change."""
 
-from __future__ import annotations
-
 import itertools
 
 from .._core.errors import HybridEPError

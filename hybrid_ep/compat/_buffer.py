@@ -1,7 +1,5 @@
 """`deep_ep.Buffer`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn

@@ -1,7 +1,5 @@
 """DeepEP's layout of one row for each token and rank: a plan in which each rank is one expert."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """The hybrid-ep buffers behind a DeepEP buffer, which learns its sizes only from its calls."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Argument checks under DeepEP's names. They all come before a call's first exchange."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection
 from typing import Any

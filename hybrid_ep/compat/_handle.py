@@ -1,7 +1,5 @@
 """A handle: DeepEP's tuple, which callers look inside, with our own state beside it."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 State = TypeVar("State")

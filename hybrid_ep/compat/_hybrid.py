@@ -1,7 +1,5 @@
 """`deep_ep.HybridEPBuffer`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Between `[tokens, k]` expert ids and `[tokens, experts]` matrices, with no wait for the host."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

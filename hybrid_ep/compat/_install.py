@@ -1,7 +1,5 @@
 """Puts our classes where DeepEP's callers import them from."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from importlib.machinery import ModuleSpec

@@ -1,7 +1,5 @@
 """FP8 in the forms of DeepEP's low-latency mode."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

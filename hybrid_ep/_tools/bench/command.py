@@ -1,7 +1,5 @@
 """The benchmark's options, and the workloads that they select."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

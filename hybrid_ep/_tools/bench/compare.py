@@ -1,7 +1,5 @@
 """One workload, run by every contender that can."""
 
-from __future__ import annotations
-
 import time
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """hybrid-ep and its peers, behind one interface."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from pathlib import Path

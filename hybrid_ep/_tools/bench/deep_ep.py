@@ -1,7 +1,5 @@
 """Hybrid-EP's interface, called as Megatron calls it: NVIDIA's own, and ours."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

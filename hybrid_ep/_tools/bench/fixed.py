@@ -1,7 +1,5 @@
 """What a layer costs however few its tokens are: on the device, in launches, and on the host."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
 from typing import Any

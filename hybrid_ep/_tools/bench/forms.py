@@ -1,7 +1,5 @@
 """Our other forms of the same work, which have no peer here: FP8, and a static plan in a graph."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Starts the benchmark's own ranks on this host: one on each GPU, or several on one under MPS."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

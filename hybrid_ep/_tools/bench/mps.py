@@ -1,7 +1,5 @@
 """NVIDIA's Multi-Process Service (MPS), under which several processes use one GPU at once."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

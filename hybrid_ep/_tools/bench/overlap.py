@@ -1,7 +1,5 @@
 """Our kernels and GEMMs on two streams: what each costs the other."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import statistics

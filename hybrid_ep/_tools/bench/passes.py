@@ -1,7 +1,5 @@
 """Every pass of one workload, forward and backward, as a share of the GPU's copy bandwidth."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

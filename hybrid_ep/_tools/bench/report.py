@@ -1,7 +1,5 @@
 """The benchmark's results, as a table and as JSON."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field
 from typing import Any
 

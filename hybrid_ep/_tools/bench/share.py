@@ -1,7 +1,5 @@
 """One rank's share of a larger group's work, step by step, on one device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace

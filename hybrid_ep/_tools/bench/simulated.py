@@ -4,8 +4,6 @@ The real planner and movers run, a step at a time for all ranks, so no barrier i
 what the SMs can do with a group's work, and nothing about the links between GPUs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace

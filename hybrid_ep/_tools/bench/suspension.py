@@ -1,7 +1,5 @@
 """What suspending a buffer frees, and how long that and resuming take."""
 
-from __future__ import annotations
-
 import statistics
 import time
 

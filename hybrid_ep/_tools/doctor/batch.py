@@ -3,8 +3,6 @@
 Values are small integers, so every sum is exact in any type and order, and so is FP8.
 """
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The doctor's options, its checks in order, and what to do when one fails."""
 
-from __future__ import annotations
-
 import argparse
 import platform
 import statistics

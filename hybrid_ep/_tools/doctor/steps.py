@@ -1,7 +1,5 @@
 """The operations of the self-test. Each makes its inputs now, and is run and checked later."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

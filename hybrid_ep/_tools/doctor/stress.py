@@ -4,8 +4,6 @@ A burst's inputs are made before it and its results checked after it. So nothing
 operation and the next that could hide a missing wait.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import random
