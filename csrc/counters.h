@@ -1,5 +1,5 @@
 // A buffer's statistics. They lie in its window and only kernels write them, so a graph's replays
-// count too, and the host never waits. Mirrored by `Counters` in hybrid_ep/_core/counters.py.
+// count too, and the host never waits. Mirrored by `Counters` in hybrid_ep/_core/status.py.
 #pragma once
 
 #include "tables.h"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ._core.config import Config
-from ._core.counters import Counters
+from ._core.status import Counters
 
 # The rank that waits least is the slowest if the others' extra wait is at least this much of their
 # whole wait, and of their transfers.

@@ -80,21 +80,21 @@ def hybrid_ep(job: Job, machine: Machine) -> Cost:
     # A rank reads from each peer what that peer's whole rail has for it.
     nvlink = peers * job.nodes * job.visiting(job.ranks) * row
     leaving = other_nodes * job.visiting(job.nodes)
-    relayed = job.nodes * job.visiting(job.nodes)
-    own_rows = job.tokens * job.top_k / job.node_size  # those whose tokens this rank relays
-    staging = (job.tokens + relayed) * row
-    summing = nvlink + (own_rows + relayed) * row + (staging if other_nodes else 0)
+    forwarded = job.nodes * job.visiting(job.nodes)
+    own_rows = job.tokens * job.top_k / job.node_size  # those whose tokens this rank forwards
+    staging = (job.tokens + forwarded) * row
+    summing = nvlink + (own_rows + forwarded) * row + (staging if other_nodes else 0)
     dispatch = Traffic(nvlink, leaving * _pitch(row, job.top_k * PROB_BYTES), staging)
     combine = Traffic(nvlink, leaving * _pitch(row, 0), summing)
 
     slots = min(job.top_k, peers)
     memory, rounds = job.tokens * (1 + slots) * _pitch(row, 0), 0
     if other_nodes:
-        # Four banks, and as much again for each slot. A row has room for 8-byte probs.
+        # Four send and receive buffers, and one more for each slot. A row has room for 8-byte probs.
         pitch = _pitch(row, job.top_k * 8)
-        bank_rows = max(128, min(60_000_000 // pitch, 8 * job.tokens))
-        memory = (4 + slots) * bank_rows * pitch
-        rounds = math.ceil(job.tokens / (bank_rows // max(job.nodes, 4)))
+        buffer_rows = max(128, min(60_000_000 // pitch, 8 * job.tokens))
+        memory = (4 + slots) * buffer_rows * pitch
+        rounds = math.ceil(job.tokens / (buffer_rows // max(job.nodes, 4)))
 
     # A pull or a push also writes or reads the experts' rows, while it uses NVLink.
     experts_rows = job.tokens * job.top_k * row / (machine.memory * 1e9)

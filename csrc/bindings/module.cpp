@@ -100,6 +100,7 @@ void bind_backend(py::module_& module) {
            "memory"_a, "space"_a, "counts"_a, "allocate"_a, kUnlocked)
       .def("dispatch", &Backend::dispatch, stream, signature, tables, "payload"_a, kUnlocked)
       .def("combine", &Backend::combine, stream, signature, tables, "reduction"_a, kUnlocked)
+      .def("break_off", &Backend::break_off, stream, signature, kUnlocked)
       .def("is_capturing", &Backend::is_capturing, stream)
       .def("idle", &Backend::idle)
       .def_property_readonly("was_captured", &Backend::was_captured)

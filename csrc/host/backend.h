@@ -39,6 +39,14 @@ class Backend : public LaunchContext {
   void combine(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                const Reduction& reduction);
 
+  // `leave`, as the end of an operation that Python has broken off. This is no new call, so a
+  // Ctrl-C still ends the waits that are queued before it.
+  void break_off(uintptr_t stream, uint64_t signature) {
+    LaunchContext::begin(stream);
+    leave(signature);
+    end();
+  }
+
   // As `LaunchContext::begin`.
   bool begin(uintptr_t stream);
 

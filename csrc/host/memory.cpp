@@ -104,7 +104,7 @@ void Memory::map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle ha
   check(status, "cuMemMap");
   handles_[address] = handle;
   const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  // This is the call that fails between cards with no peer access.
+  // This is the call that fails between GPUs with no peer access.
   status = driver().cuMemSetAccess(address, bytes, &access, 1);
   if (status != CUDA_SUCCESS) unmap(address, bytes);
   check(status, "cuMemSetAccess");

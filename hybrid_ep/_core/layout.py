@@ -15,7 +15,7 @@ WIDEST_PROB_BYTES = 8
 
 # A round between two nodes moves a quarter of a send buffer: about 300 us at 400 Gbit/s, which is
 # several times what the host needs to launch it.
-_SEND_BUFFER_BYTES = 60_000_000
+SEND_BUFFER_BYTES = 60_000_000
 # The CPU's copies are slow beside its calls, so there shorter rounds pay, by overlapping more.
 CPU_ROUND_BYTES = 2**20
 _CPU_ROUNDS = 16
@@ -121,7 +121,7 @@ def count_rounds(max_tokens: int, buffer_rows: int, nodes: int) -> int:
 
 def _size_rounds(config: Config, max_tokens: int, pitch: int) -> Rounds:
     # A small batch crosses up to eight nodes in one round.
-    rows = max(MAX_NODES, min(_SEND_BUFFER_BYTES // pitch, 8 * max_tokens))
+    rows = max(MAX_NODES, min(SEND_BUFFER_BYTES // pitch, 8 * max_tokens))
     count = count_rounds(max_tokens, rows, config.nodes)
     if config.device.type == "cpu":
         count = max(count, min(_CPU_ROUNDS, max_tokens, max_tokens * pitch // CPU_ROUND_BYTES))

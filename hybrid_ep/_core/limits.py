@@ -2,7 +2,7 @@
 
 MAX_LOCAL_RANKS = 128  # a set of a node's ranks is 128 bits
 MAX_NODES = 128  # and so is a set of nodes
-MAX_EXPERTS = 8192  # a counter for each fits in any card's shared memory
+MAX_EXPERTS = 8192  # a counter for each fits in any GPU's shared memory
 MAX_TOP_K = 1024  # one thread reads all of a token's routes
 MAX_TOKENS = 2**24  # a record has 24 bits for a token's index
 MAX_ROW_BYTES = 2**24

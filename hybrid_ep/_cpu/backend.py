@@ -28,7 +28,7 @@ from .tables import CpuIndices
 
 class CpuBackend:
     counters_offset = Header.counters.offset
-    registered_nbytes = 0
+    registers_transfers, registered_nbytes = False, 0
 
     def __init__(self, config: Config, windows: Windows) -> None:
         self.windows = windows

@@ -4,10 +4,9 @@ import ctypes
 from typing import NamedTuple
 
 from .._core.config import Config
-from .._core.counters import Counters
 from .._core.layout import WIDEST_PROB_BYTES, Layout, WindowSizes, round_up
 from .._core.limits import HEADER_BYTES, MAX_LOCAL_RANKS, MAX_NODES
-from .._core.status import RankSet
+from .._core.status import Counters, RankSet
 
 SUMMARY_WORDS = 6  # a `RequiredSize`, and the shape of the routes that are published behind it
 

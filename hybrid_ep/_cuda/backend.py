@@ -6,11 +6,13 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import deterministic
 
 from .. import _C
 from .._core.config import Config
@@ -21,8 +23,9 @@ from .._core.status import Misrouting, Status
 from .._core.tables import Counts, Request, RequiredSize, Tables
 from .._core.torch_private import current_gpu, current_stream_handle, empty_on_current_gpu
 from .._transport.windows import Windows
-from .memory import Memory
 from .tables import CudaIndices, TableSpace, static_space, table_words
+
+_Handle = TypeVar("_Handle")
 
 
 class CudaBackend:
@@ -60,16 +63,19 @@ class CudaBackend:
         self.status.memory = pinned  # the watchdog's threads hold the status, and may outlive us
 
     @staticmethod
-    def open_memory(device: torch.device) -> Memory:
+    def open_memory(device: torch.device) -> _C.Memory:
         with _starting_on(device):
-            return Memory(device.index)
+            return _Memory(device.index)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """A new contiguous tensor of up to two dimensions."""
         if current_gpu() != self._quick_on:
             return torch.empty(shape, dtype=dtype, device=self._config.device)
         strides = (shape[1] or 1, 1) if len(shape) == 2 else (1,) * len(shape)
-        return empty_on_current_gpu(shape, strides, dtype)
+        result = empty_on_current_gpu(shape, strides, dtype)
+        if torch.are_deterministic_algorithms_enabled() and deterministic.fill_uninitialized_memory:  # type: ignore[attr-defined]
+            result.flatten().view(torch.uint8).fill_(0xFF)  # NaN, as torch's dispatcher would have
+        return result
 
     def place(self, sizes: WindowSizes) -> Layout:
         offsets = _C.WindowLayout(self._config, sizes)
@@ -140,8 +146,8 @@ class CudaBackend:
         self.native.combine(self._stream_for(tables), signature, tables.indices.native, reduction)
 
     def leave(self, signature: int) -> None:
-        with self.steps():
-            self.native.leave(signature)
+        """Tells the node that this rank has broken off an operation."""
+        self.native.break_off(self._stream_for(None), signature)
 
     def error(self) -> HybridEPError:
         return self.status.error(self._config)
@@ -188,7 +194,7 @@ class CudaBackend:
         """After `complete_plan` of an exact plan: each round's tokens to and from each node."""
         return self._round_counts[: tables.layout.sizes.rounds.most].tolist()
 
-    # Memory, and waiting for the device.
+    # _Memory, and waiting for the device.
 
     @torch.inference_mode(False)
     def view(self, address: int, nbytes: int) -> Tensor:
@@ -198,9 +204,13 @@ class CudaBackend:
         return torch.as_tensor(memory, device=self._config.device)
 
     @property
+    def registers_transfers(self) -> bool:
+        return os.environ.get("NCCL_GRAPH_REGISTER") != "0"
+
+    @property
     def registered_nbytes(self) -> int:
         """How much of the window, from its start, NCCL may hold on to."""
-        return self._captured_nbytes if _nccl_registers() else 0
+        return self._captured_nbytes if self.registers_transfers else 0
 
     def wait_idle(self, seconds: float) -> bool:
         """Waits for the operations launched outside graphs. False if the time ran out first."""
@@ -247,17 +257,13 @@ class CudaBackend:
 
     def _admit_to_graph(self, transfers: range) -> None:
         """NCCL registers a captured transfer's memory; some versions take it for one allocation."""
-        if _nccl_registers() and not self.windows.is_one_allocation(transfers):
+        if self.registers_transfers and not self.windows.is_one_allocation(transfers):
             raise CaptureError(
                 "Between nodes, an exact plan made after the buffer has grown cannot be captured "
                 "safely. Build the buffer with enough max_tokens and top_k, reserve() them, or "
                 "start the job with NCCL_GRAPH_REGISTER=0."
             )
         self._captured_nbytes = max(self._captured_nbytes, self.handshakes.stop, transfers.stop)
-
-
-def _nccl_registers() -> bool:
-    return os.environ.get("NCCL_GRAPH_REGISTER") != "0"
 
 
 def _choose_sms(config: Config) -> int:
@@ -293,3 +299,20 @@ def _starting_on(device: torch.device) -> Iterator[None]:
             "compute capability 8.0 or higher, an extension built for this GPU, and a driver as "
             "new as the nvcc that built it."
         ) from error
+
+
+class _Memory(_C.Memory):
+    def create(self, address: int, nbytes: int, shared: bool, /) -> int:
+        return _making_room(super().create, address, nbytes, shared)
+
+    def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:
+        return _making_room(super().create_on_fabric, address, nbytes)
+
+
+def _making_room(create: Callable[..., _Handle], *arguments: int) -> _Handle:
+    try:
+        return create(*arguments)
+    except _C.CudaError:
+        # Torch's cache may hold most of the GPU without using it.
+        torch.cuda.empty_cache()
+        return create(*arguments)

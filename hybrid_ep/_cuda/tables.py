@@ -47,4 +47,5 @@ def static_space(config: Config, request: Request, sizes: WindowSizes) -> TableS
 
 def table_words(request: Request, layout: Layout, space: TableSpace) -> int:
     fixed, for_token, for_row, for_received = layout.table_words
-    return fixed + for_token * request.tokens + for_row * space.rows + for_received * space.tokens
+    tokens = request.tokens if request.tokens <= layout.sizes.max_tokens else 0  # none are kept
+    return fixed + for_token * tokens + for_row * space.rows + for_received * space.tokens

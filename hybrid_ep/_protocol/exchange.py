@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from .._core.config import Config
-from .._core.counters import Counters
 from .._core.errors import CaptureError, HybridEPError
-from .._core.layout import BLOCK_VALUES, Layout, ceil_div, lay_out
+from .._core.layout import BLOCK_VALUES, SEND_BUFFER_BYTES, Layout, ceil_div, lay_out
 from .._core.limits import HEADER_BYTES
 from .._core.payload import Fp8, Payload, Reduction, Scaled, Weighted
 from .._core.signature import Operation, sign, sign_plan
-from .._core.status import bad_id_error
+from .._core.status import Counters, bad_id_error
 from .._core.tables import Request, RequiredSize, Tables
 from .._transport.rail import Rail
 from .._transport.rendezvous import Rendezvous
@@ -163,6 +162,9 @@ class Exchange:
 
     def _send(self, signature: int, tables: Tables, payloads: Sequence[Payload]) -> None:
         if self.input:
+            if self.config.nodes > 1:
+                with self.backend.steps(tables):
+                    pass  # a capture that is refused must not use up the input
             payloads = self.input.release(payloads)
         try:
             for payload in payloads:
@@ -209,23 +211,26 @@ class Exchange:
             self._refuse_capture("reserve")
             with self.state.host_barrier("reserve"):
                 sizes = self.static_layouts[-1].sizes
-                own = [max(max_tokens, sizes.max_tokens), max(top_k, sizes.top_k)]
-                group = self.rendezvous.all_gather(own, "reserve")
-                max_tokens, top_k = (max(each) for each in zip(*group, strict=True))
+                own = (max(max_tokens, sizes.max_tokens), max(top_k, sizes.top_k))
+                group = self.rendezvous.all_gather(
+                    [*own, self.backend.registers_transfers], "reserve"
+                )
+                max_tokens, top_k, registers = (max(each) for each in zip(*group, strict=True))
                 if not sizes.holds(max_tokens, top_k):
-                    self._reserve(max_tokens, top_k)
+                    self._reserve(max_tokens, top_k, registers)
                 self.rendezvous.exit_barrier()
 
-    def _reserve(self, max_tokens: int, top_k: int) -> None:
+    def _reserve(self, max_tokens: int, top_k: int, registers: bool) -> None:
         windows, grown = self.backend.windows, self.exact_layout.sizes
-        static = self._lay_out(max_tokens, top_k, grown.start)
-        if not windows.is_one_allocation(static.transfers):
-            # Static plans must stay fit for graphs, so their transfers move to the new allocation.
-            static = self._lay_out(max_tokens, top_k, windows.nbytes)
-        max_tokens, top_k = max(max_tokens, grown.max_tokens), max(top_k, grown.top_k)
-        exact = self._lay_out(max_tokens, top_k, static.sizes.start)
-        windows.grow(max(static.nbytes, exact.nbytes), self.rendezvous, "reserve")
-        self.exact_layout, self.static_layouts = exact, [*self.static_layouts, static]
+        wanted = (max_tokens, top_k), (max(max_tokens, grown.max_tokens), max(top_k, grown.top_k))
+        layouts, nbytes = [self._lay_out(*sizes, grown.start) for sizes in wanted], 0
+        if registers and not all(windows.is_one_allocation(each.transfers) for each in layouts):
+            # To stay fit for graphs, the transfers move to a new allocation. What they leave is
+            # stranded, so this one has room for the largest.
+            layouts = [self._lay_out(*sizes, windows.nbytes) for sizes in wanted]
+            nbytes = windows.nbytes + 4 * SEND_BUFFER_BYTES
+        windows.grow(max(nbytes, *(each.nbytes for each in layouts)), self.rendezvous, "reserve")
+        self.static_layouts, self.exact_layout = [*self.static_layouts, layouts[0]], layouts[1]
 
     def _grow(self, required: RequiredSize) -> None:
         """Every rank saw the same required size, so all come here together."""

@@ -5,7 +5,7 @@ Every operation starts and ends with a *handshake* along the rail. The first com
 operations, since a transfer whose two ends differ in size never finishes. The last acknowledges the
 data, since the host of a rank whose device has failed goes on sending.
 
-tests/model/protocol.pml has these steps, and spin checks them. Change the two together.
+tests/nodes/model/protocol.pml has these steps, and spin checks them. Change the two together.
 """
 
 from typing import Any

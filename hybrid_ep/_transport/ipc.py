@@ -116,5 +116,5 @@ class Sharing:
         except OSError as error:
             self.problems[peer] = (
                 f"rank {self.rendezvous.rank} cannot map the memory of rank {peer} ({error}). "
-                "`nvidia-smi topo -p2p r` shows which cards have peer access."
+                "`nvidia-smi topo -p2p r` shows which GPUs have peer access."
             )

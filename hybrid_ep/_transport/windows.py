@@ -46,28 +46,18 @@ class Windows:
 
     def grow(self, nbytes: int, rendezvous: Rendezvous, during: str) -> None:
         """Collective. Succeeds on every rank of the group, or raises on all and changes nothing."""
-        extra = self._shortfall(nbytes)
+        extra = round_up(nbytes, self._memory.granularity) - self.nbytes
         if extra <= 0:
             return
         first = rendezvous.rank - rendezvous.rank % self._local_ranks
         ends = {first + p: self.address(p, self.nbytes) for p in range(self._local_ranks)}
         sharing = Sharing(self._memory, rendezvous, self._fabric, ends, extra)
         try:
-            sharing.run(self._first_bytes(), during)
+            sharing.run(b"" if self.nbytes else self._header, during)
             rendezvous.all_gather_status(next(iter(sharing.problems.values()), None), during)
         except BaseException:
             sharing.unmap()
             raise
-        self._extents.append(extra)
-        self.nbytes += extra
-
-    def grow_alone(self, nbytes: int) -> None:
-        """Backs every rank's window with this process's memory, to play a whole node by itself."""
-        extra = self._shortfall(nbytes)
-        for local_rank in range(self._local_ranks):
-            address = self.address(local_rank, self.nbytes)
-            self._memory.create(address, extra, False)
-            self._memory.write(address, self._first_bytes())
         self._extents.append(extra)
         self.nbytes += extra
 
@@ -103,12 +93,6 @@ class Windows:
             self.nbytes -= extent
             for local_rank in range(self._local_ranks):
                 self._memory.unmap(self.address(local_rank, self.nbytes), extent)
-
-    def _shortfall(self, nbytes: int) -> int:
-        return round_up(nbytes, self._memory.granularity) - self.nbytes
-
-    def _first_bytes(self) -> bytes:
-        return b"" if self.nbytes else self._header
 
 
 class LocalAllocation:

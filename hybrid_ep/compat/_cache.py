@@ -57,7 +57,7 @@ class BufferCache:
         num_sms: int | None,
         if_new: Sizes | None = None,
     ) -> Buffer:
-        """A buffer that has to be built also gets at least the sizes `if_new`."""
+        """A buffer that has to be built or grown also gets at least the sizes `if_new`."""
         key, capturing = (device, experts), is_capturing(device)
         buffer = self._static.get(key)
         if buffer is None and capturing:
@@ -69,9 +69,9 @@ class BufferCache:
         elif need.tokens > buffer.max_tokens or need.top_k > buffer.top_k:
             _refuse_capture(device)
             # With headroom, so that a count that creeps upwards does not grow it at every step.
-            tokens = max(need.tokens, buffer.max_tokens * 9 // 8)
-            grows = need.tokens > buffer.max_tokens
-            buffer.reserve(max_tokens=tokens if grows else None, top_k=need.top_k or None)
+            spare = buffer.max_tokens * 9 // 8 if need.tokens > buffer.max_tokens else 0
+            _, tokens, top_k = map(max, need, Sizes(0, spare, 1), if_new or need)
+            buffer.reserve(max_tokens=tokens, top_k=top_k)
         self._static[key] = buffer
         if capturing:
             self._captured.add(buffer)

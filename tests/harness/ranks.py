@@ -19,7 +19,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils import deterministic
 
 import hybrid_ep
 from hybrid_ep._core import layout
@@ -205,21 +204,6 @@ def _keep_freed_memory():
     ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _fill_new_results():
-    """The CUDA back end allocates past torch's dispatcher, which would otherwise do this."""
-    from hybrid_ep._cuda.backend import CudaBackend
-
-    empty = CudaBackend.empty
-
-    def filled(*arguments):
-        result = empty(*arguments)
-        if torch.get_deterministic_debug_mode() and deterministic.fill_uninitialized_memory:
-            result.untyped_storage().fill_(0xFF)
-        return result
-
-    CudaBackend.empty = filled
-
-
 def _become_mps_client(variables):
     # The daemon numbers the visible GPUs from 0.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(torch.cuda.device_count())))
@@ -241,7 +225,6 @@ def _serve(pipe, rank, folder, mps_client, world_size, device_type, prepare, ncc
             os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # lets NCCL ranks share a card
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        _fill_new_results()
     # Fills new tensors with NaN, which shows up any row that is never written.
     torch.set_deterministic_debug_mode("warn")
     timeout = timedelta(seconds=CASE_SECONDS)

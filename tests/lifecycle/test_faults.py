@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import HybridEPError
+from hybrid_ep._core.status import ABORTED
 
 from ..cases import MIXED, Case, Group, check_case, check_dispatch
 from ..harness.ranks import Ranks
@@ -187,3 +189,19 @@ def test_the_store_does_not_fill_up(me):
         counts.append(store.num_keys())
         me.meet()
     assert counts[0] == counts[1]
+
+
+@pytest.mark.ranks(2, backends=["cuda-tma"])
+@pytest.mark.alone
+def test_breaking_off_after_ctrl_c_ends_the_waits_that_are_still_queued(me):
+    """Rank 0's barrier starts only after the signal, and rank 1 never comes."""
+    buffer = me.buffer(timeout=100)
+    routing = torch.zeros(1, 2, dtype=torch.int64, device=me.device)
+    if me.rank == 0:
+        me.before_step(buffer, await_counts=lambda: signal.raise_signal(signal.SIGINT))
+        me.dawdle(0.5)
+        with pytest.raises(KeyboardInterrupt):
+            buffer.plan(routing)
+        torch.cuda.synchronize()
+        assert buffer._exchange.backend.status.failure == ABORTED  # and no timeout
+    me.meet()

@@ -10,7 +10,7 @@ from hybrid_ep._core.layout import ceil_div, lay_out, list_rounds, wire_pitch
 from hybrid_ep._core.payload import Payload, Reduction
 from hybrid_ep._core.tables import Request
 from hybrid_ep._protocol.backend import find_backend
-from hybrid_ep._transport.windows import Windows
+from hybrid_ep._tools.bench.simulated import LocalWindows
 
 from ..cases import Case, Group, assert_same
 
@@ -79,7 +79,7 @@ def test_groups_up_to_the_limits(me, nodes, node_size):
     group = Group(case, nodes * node_size, nodes)
     first = Config(0, nodes * node_size, 24, group.num_experts, 40, 5, case.dtype, me.device)
     memory = find_backend(me.device).open_memory(me.device)
-    windows = [Windows(memory, node_size) for _ in range(nodes)]
+    windows = [LocalWindows(memory, node_size) for _ in range(nodes)]
     players = [
         Player(replace(first, rank=rank, nodes=nodes), windows[rank // node_size])
         for rank in range(first.ranks)

@@ -125,3 +125,12 @@ def test_buffers_lists_the_open_ones_oldest_first(me):
     assert [id(buffer) for buffer in hybrid_ep.buffers()[len(others) :]] == kept
     del plan, made
     assert hybrid_ep.buffers() == others
+
+
+@pytest.mark.ranks("2x1", backends=["cuda-tma"])
+def test_sizes_that_creep_upwards_strand_memory_only_once(me):
+    buffer = me.buffer(hidden_size=7168, max_tokens=64)
+    first, tokens = buffer.nbytes, 64
+    while tokens < 2000:
+        buffer.reserve(max_tokens=(tokens := tokens * 9 // 8))
+    assert buffer.nbytes < first + 1.02 * me.buffer(hidden_size=7168, max_tokens=tokens).nbytes

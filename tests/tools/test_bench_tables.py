@@ -70,13 +70,16 @@ def test_every_table_on_a_gpu(backend, tmp_path):
 
 
 def test_a_table_that_fails_leaves_the_others(capfd):
+    def grandchildren():
+        return {rank for server in psutil.Process().children() for rank in server.children()}
+
+    other_tests_workers = grandchildren()
     # A group of 256 is past the limit of a node, which only the table's own process finds out.
     assert main([*ON_CPU, "--ranks=1", "--share-of=256", "--tables=link,fixed"]) == 1
     output, errors = capfd.readouterr()
     assert "Fixed costs" in output and "On a real link" not in output
     assert "the table 'link' is missing" in errors
-    servers = psutil.Process().children()
-    assert not [rank for server in servers for rank in server.children()]
+    assert grandchildren() <= other_tests_workers
 
 
 def test_only_the_named_tables_run(capsys):

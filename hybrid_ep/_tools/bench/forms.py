@@ -66,7 +66,7 @@ def time_forms(
 def _time_statistics(
     buffer: Buffer, call: Callable[[], object], cluster: Cluster
 ) -> dict[str, float]:
-    """In turns, as the difference is smaller than the card's drift."""
+    """In turns, as the difference is smaller than the GPU's drift."""
     times = []
     for _ in range(3):
         with statistics_off(buffer):

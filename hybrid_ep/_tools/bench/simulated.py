@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import Buffer, Plan
 from ..._arguments import integer
 from ..._core.config import Config
-from ..._core.layout import lay_out
+from ..._core.layout import lay_out, round_up
 from ..._core.limits import MAX_EXPERTS, MAX_LOCAL_RANKS, MAX_PAD_MULTIPLE
 from ..._core.payload import Payload, Reduction
 from ..._core.signature import Operation
@@ -25,6 +25,16 @@ from ..._transport.windows import Windows
 from .workload import Workload
 
 
+class LocalWindows(Windows):
+    def grow_alone(self, nbytes: int) -> None:
+        """Backs every rank's window with this process's memory, once, to play a whole node."""
+        self.nbytes = round_up(nbytes, self._memory.granularity)
+        for local_rank in range(self._local_ranks):
+            self._memory.create(self.address(local_rank), self.nbytes, False)
+            self._memory.write(self.address(local_rank), self._header)
+        self._extents.append(self.nbytes)
+
+
 class SimulatedGroup:
     def __init__(self, config: Config, far: bool = False) -> None:
         """`config` is rank 0's. With `far`, the other ranks' windows are in host memory."""
@@ -32,7 +42,7 @@ class SimulatedGroup:
         memory: Any = backend_type.open_memory(config.device)
         if far and config.device.type == "cuda":
             memory = _FarMemory(memory)
-        self._windows = Windows(memory, config.ranks)
+        self._windows = LocalWindows(memory, config.ranks)
         self.backends: list[Backend] = [
             backend_type(replace(config, rank=rank), self._windows) for rank in range(config.ranks)
         ]
