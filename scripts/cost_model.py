@@ -90,7 +90,7 @@ def hybrid_ep(job: Job, machine: Machine) -> Cost:
     slots = min(job.top_k, peers)
     memory, rounds = job.tokens * (1 + slots) * _pitch(row, 0), 0
     if other_nodes:
-        # Four send and receive buffers, and one more for each slot. A row has room for 8-byte probs.
+        # Four round buffers, and one more for each slot. A row has room for 8-byte probs.
         pitch = _pitch(row, job.top_k * 8)
         buffer_rows = max(128, min(60_000_000 // pitch, 8 * job.tokens))
         memory = (4 + slots) * buffer_rows * pitch
