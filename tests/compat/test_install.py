@@ -110,6 +110,7 @@ def test_what_torchtitan_reads_and_imports(me):
     assert len(rows) == (2, 4)[me.rank]
 
 
+@pytest.mark.slow
 def test_spawned_processes_have_it_too(tmp_path):
     (script := tmp_path / "script.py").write_text("""
 import multiprocessing

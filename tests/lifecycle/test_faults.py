@@ -23,7 +23,7 @@ ONE_MOVER = ["cpu", "cuda-tma"]
 
 
 @pytest.mark.ranks(backends=ONE_MOVER, slow=["cuda-tma"])
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_every_survivor_names_a_lost_rank(backend, nodes):
     device = backend.split("-")[0]
     Ranks.leave_the_gpu()  # to these sixteen processes

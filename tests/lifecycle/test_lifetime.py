@@ -179,21 +179,15 @@ def test_exit_is_not_held_up_by_a_release_that_waits_for_the_device(me):
 
 @pytest.mark.ranks(backends=ONE_MOVER)
 @pytest.mark.parametrize("buffer_is", [pytest.param("kept", marks=pytest.mark.slow), "dropped"])
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_exit_without_close_waits_for_no_peer(backend, buffer_is, nodes):
     result = run_ranks(2, "tests/programs/leave_early.py", backend.split("-")[0], buffer_is, nodes)
     assert "rank 0 left while rank 1 was still away" in result.stdout
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize(
-    "thread",
-    [
-        "release",
-        pytest.param("watchdog", marks=pytest.mark.slow),
-        pytest.param("watchdog interrupted", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("thread", ["release", "watchdog", "watchdog interrupted"])
 def test_exit_waits_for_a_thread_of_ours_that_is_inside_torch(thread):
     result = run_ranks(2, "tests/programs/exit_beside_a_thread.py", *thread.split())
     assert result.stdout.count("the thread has finished") == 2

@@ -87,6 +87,7 @@ def test_the_demo_learns_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "not a file"), (b"hi", "has 2 bytes")])
+@pytest.mark.slow
 def test_the_demo_refuses_useless_data(tmp_path, content, message):
     if content:
         (tmp_path / "data").write_bytes(content)
@@ -94,6 +95,7 @@ def test_the_demo_refuses_useless_data(tmp_path, content, message):
     assert result.returncode == 2 and message in result.stderr
 
 
+@pytest.mark.slow
 def test_the_launchers_flags_outlast_a_scripts_own_install(tmp_path):
     script = tmp_path / "script.py"
     flags = "m.HybridEPTokenDispatcher._fp8_dispatch, m.HybridEPTokenDispatcher._timeout"
@@ -131,6 +133,7 @@ def test_the_launcher_refuses_wrong_flags(monkeypatch, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_launcher_names_a_missing_script():
     result = run_python("-m", "megatron_integration", "nowhere.py", "--lr", "1", check=False)
     assert result.returncode == 2 and "there is no script nowhere.py" in result.stderr

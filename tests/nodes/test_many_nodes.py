@@ -64,7 +64,7 @@ def links(players, number, pitch):
                 yield sent, received
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(1, slow=["cpu"])
 @pytest.mark.parametrize(
     ("nodes", "node_size"),
     [

@@ -94,6 +94,7 @@ def test_a_bad_rate_is_named_and_leaves_nothing_behind(slow_links):
     assert f"hybrid-ep-{pid}-" in error and not namespaces_of(pid)
 
 
+@pytest.mark.slow
 def test_a_failed_job_fails_and_leaves_nothing_behind():
     # The other host would wait far longer than any test.
     program = 'if [ "$GROUP_RANK" = 1 ]; then echo gave up; exit 3; fi; exec sleep 3600'

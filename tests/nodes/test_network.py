@@ -23,7 +23,7 @@ from ..programs import run_ranks
 ONE_MOVER = ["cpu", "cuda-tma"]
 
 
-@pytest.mark.ranks("2x2", "3x2", quick=["3x2"])
+@pytest.mark.ranks("2x2", "3x2", quick=["2x2"])
 @pytest.mark.parametrize("rounds", [1, 2, 4, 7])
 def test_any_number_of_rounds(me, rounds):
     me.use_rounds(rounds)
@@ -107,7 +107,7 @@ def test_the_callers_collectives_in_flight_between_our_calls(me):
     assert torch.equal(y, 2 * x)
 
 
-@pytest.mark.ranks("2x4", backends=ONE_MOVER)
+@pytest.mark.ranks("2x4", backends=ONE_MOVER, slow=["cuda-tma"])
 def test_groups_build_their_buffers_at_different_times(me):
     """The second starts only when the first has finished."""
     second = me.rank % 2
@@ -230,6 +230,7 @@ def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
         me.meet()
 
 
+@pytest.mark.slow
 def test_a_wrong_interface_is_named_at_once_through_a_store_over_tcp():
     output = run_ranks(2, "tests/programs/wrong_interface.py").stdout
     assert output.count("rank 1 could not connect") == 2 and "nowhere0" in output

@@ -16,7 +16,7 @@ BOTH = ["cuda-tma", "cuda-vectorized"]
 TMA = ["cuda-tma"]
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=BOTH, slow=["2x1"])
+@pytest.mark.ranks(1, 2, "2x1", backends=BOTH, slow=["2x1", 2])
 @pytest.mark.alone
 def test_offsets_past_32_bits(me):
     tokens, hidden = 37_500, 7168
@@ -42,7 +42,7 @@ def test_offsets_past_32_bits(me):
     me.cleanup.callback(torch.cuda.empty_cache)
 
 
-@pytest.mark.ranks(2, backends=BOTH)
+@pytest.mark.ranks(2, backends=BOTH, slow=["cuda-vectorized"])
 @pytest.mark.alone
 def test_a_window_past_32_bits(me):
     tokens, hidden = 70_000, 32768
@@ -201,7 +201,7 @@ def test_wide_tokens_are_quantised_by_the_chosen_mover(me):
     assert any("scatter_fp8_tma" in name for name in names) == (me.backend == "cuda-tma"), names
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=TMA)
+@pytest.mark.ranks(1, 2, "2x1", backends=TMA, slow=[1, "2x1"])
 @pytest.mark.alone
 def test_many_wide_tokens_are_quantised_on_every_sm(me):
     """Only then do scales travel by bulk copies too."""

@@ -179,6 +179,7 @@ def test_a_capture_over_two_allocations_is_refused_between_nodes(me):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_exit_with_a_live_graph_between_nodes():
     assert run_ranks(2, "tests/programs/keep_graph.py").stdout.count("replayed") == 2
 

@@ -137,7 +137,7 @@ def test_the_same_bits_every_time(me):
     )
 
 
-@pytest.mark.ranks(8, "8x1", backends=["cpu", "cuda-tma"])
+@pytest.mark.ranks(8, "8x1", backends=["cpu", "cuda-tma"], slow=["cuda-tma-8x1"])
 def test_groups_build_their_buffers_without_the_others(me):
     """Rank means rank in the group, and those outside it take no part."""
     if me.regroup([1, 6], [2, 3, 7]):

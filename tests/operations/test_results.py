@@ -72,8 +72,8 @@ def check_any_case(me, case, num_sms, grows):
 
 @pytest.mark.parametrize(
     ("shape", "examples"),
-    [(1, 60), (2, 30), (8, 12), ("2x2", 12), pytest.param(4, 15, marks=pytest.mark.slow)]
-    + [pytest.param(shape, 12, marks=pytest.mark.slow) for shape in NODES[1:]],
+    [(1, 60), (2, 30), (8, 12), pytest.param(4, 15, marks=pytest.mark.slow)]
+    + [pytest.param(shape, 12, marks=pytest.mark.slow) for shape in NODES],
 )
 def test_random_cases(run, backend, shape, examples):
     @seeded(examples)

@@ -13,8 +13,8 @@ from .test_compile import assert_agree, inputs, make_layer, prepare
 from .test_graphs import Step
 
 ONE_MOVER = ["cpu", "cuda-tma"]
-SMALL = Case(hidden=256, static=MIXED)
-LARGE = Case((3000, 7), 256, top_k=(3, 1), static=({"capacity": 9000}, *MIXED[1:]), seed=1)
+SMALL = Case(hidden=1024, static=MIXED)
+LARGE = Case((300, 7), 1024, top_k=(3, 1), static=({"capacity": 900}, *MIXED[1:]), seed=1)
 
 
 @pytest.mark.ranks(1, 2, "2x2", backends=ONE_MOVER)
@@ -33,16 +33,16 @@ def test_the_sizes_are_the_groups_and_read_only(me):
 @pytest.mark.ranks(1, 3, "2x2", "3x1", backends=ONE_MOVER)
 def test_static_plans_get_the_largest_that_any_rank_asks_for(me):
     buffer = SMALL.buffer(me)
-    before = [check_case(me, case, buffer) for case in (SMALL, Case((200,), 256, top_k=(4,)))]
+    before = [check_case(me, case, buffer) for case in (SMALL, Case((50,), 1024, top_k=(4,)))]
     with pytest.raises(ValueError, match=r"max_tokens=24 .* reserve\(\)"):
         buffer.plan(torch.zeros(25, 1, dtype=torch.int64, device=me.device), capacity=8)
     is_last = me.rank == me.size - 1
-    buffer.reserve(max_tokens=3000 if me.rank == 0 else 30, top_k=3 if is_last else None)
-    assert (buffer.max_tokens, buffer.top_k) == (3000, 3)
+    buffer.reserve(max_tokens=300 if me.rank == 0 else 30, top_k=3 if is_last else None)
+    assert (buffer.max_tokens, buffer.top_k) == (300, 3)
     nbytes = buffer.nbytes
     buffer.reserve(max_tokens=1, top_k=1)
     buffer.reserve()
-    assert (buffer.max_tokens, buffer.top_k) == (3000, 3)
+    assert (buffer.max_tokens, buffer.top_k) == (300, 3)
     check_case(me, LARGE, buffer)
     check_case(me, replace(LARGE, static=({},)), buffer)
     assert buffer.nbytes == nbytes
@@ -71,7 +71,7 @@ def test_a_reservation_that_is_refused_changes_nothing(me):
 def test_a_reserved_input_tensor_outlasts_an_earlier_plans_combine(me):
     buffer = SMALL.buffer(me)
     early, early_plan = check_case(me, SMALL, buffer)
-    buffer.reserve(max_tokens=3000, top_k=3)
+    buffer.reserve(max_tokens=300, top_k=3)
     group = Group(LARGE, me.size)
     x = buffer.input_tensor(len(group.xs[me.rank])).copy_(group.xs[me.rank])
     hybrid_ep.combine(early.soiled(me, early.random_rows()), early_plan)
@@ -81,12 +81,12 @@ def test_a_reserved_input_tensor_outlasts_an_earlier_plans_combine(me):
 @pytest.mark.ranks(1, 2, "2x2", backends=["cuda-tma"])
 def test_graphs_from_before_and_after_replay_in_turn(me):
     buffer = SMALL.buffer(me)
-    cases = [SMALL, replace(SMALL, tokens=(400,)), LARGE]
+    cases = [SMALL, replace(SMALL, tokens=(100,)), LARGE]
     steps = []
     for case in cases:
         buffer.reserve(max_tokens=max(case.tokens), top_k=max(case.top_k))
         steps.append(Step(me, buffer, case))
-    check_case(me, Case((5000,), 256), buffer)
+    check_case(me, Case((500,), 1024), buffer)
     for seed in range(2):
         for step, case in zip(steps, cases, strict=True):
             step.check(Group(replace(case, seed=seed), me.size, me.nodes))

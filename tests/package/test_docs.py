@@ -45,6 +45,7 @@ assert x.grad.isfinite().all() and x.grad.any()
     run_python("-c", example + check, **({"CUDA_VISIBLE_DEVICES": ""} if backend == "cpu" else {}))
 
 
+@pytest.mark.slow
 def test_the_manuals_examples():
     pages = [page for page in PAGES[1:] if examples(page) and page.name != "megatron.md"]
     assert {page.name for page in pages} == AFTERWARDS.keys()

@@ -88,6 +88,7 @@ def test_a_wheel_built_from_the_sdist_has_the_extension(source, tmp_path):
     assert "libc.so" in libraries and "libcuda" not in libraries and "libtorch" not in libraries
 
 
+@pytest.mark.slow
 def test_cpu_only_never_runs_nvcc(source, tmp_path):
     switch = {"HYBRID_EP_CPU_ONLY": "1", **broken_nvcc(tmp_path)}
     output, extension = install_and_run(source, tmp_path, **switch)
@@ -115,6 +116,7 @@ def test_a_build_repeats_only_what_changed(source):
     assert compiled("-DOTHER") == ["a.cpp", "b.cpp"]
 
 
+@pytest.mark.slow
 def test_a_failed_cuda_build_fails_the_install(source, tmp_path):
     broken = broken_nvcc(tmp_path)
     result = pip("install", source, "--target", tmp_path / "site", check=False, **broken)

@@ -45,6 +45,7 @@ def test_a_share_is_labelled_as_one(capsys):
 
 
 @pytest.mark.ranks(backends=["cpu", "cuda-tma"])
+@pytest.mark.slow
 def test_under_torchrun(backend):
     device = backend.split("-")[0]
     output = run_ranks(2, "-m", "hybrid_ep", *SMALL, f"--device={device}", "--json").stdout

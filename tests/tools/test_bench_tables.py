@@ -58,6 +58,7 @@ def test_its_own_ranks_give_every_table(tmp_path):
 
 
 @pytest.mark.ranks(backends=["cuda-tma"])
+@pytest.mark.slow
 def test_every_table_on_a_gpu(backend, tmp_path):
     process, results, tables = run_tables(tmp_path, "--ranks=2", "--tables=peers,fixed,link,gemms")
     assert results["ranks_share_a_card"] == (torch.cuda.device_count() < 2)
@@ -69,6 +70,7 @@ def test_every_table_on_a_gpu(backend, tmp_path):
     assert len(tables["link"]["microseconds"]) == len(tables["gemms"]["microseconds"]) == 3
 
 
+@pytest.mark.slow
 def test_a_table_that_fails_leaves_the_others(capfd):
     def grandchildren():
         return {rank for server in psutil.Process().children() for rank in server.children()}
