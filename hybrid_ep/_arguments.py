@@ -14,9 +14,10 @@ from ._core.dtypes import FLOAT_TYPES, PROBS_TYPES, row_types
 from ._core.layout import Layout
 from ._core.limits import MAX_CAPACITY, MAX_PAD_MULTIPLE, MAX_ROUTING_ELEMENTS, MAX_SCALES
 from ._core.tables import Request
-from ._core.torch_private import is_lazy_zero
+from ._core.torch_private import is_lazy_zero, without_dispatch_modes
 
 _ROUTING_TYPES = (torch.bool, torch.int16, torch.int32, torch.int64)
+_AS_A_MAP = "If it is a map, pass it as a boolean map: routing.bool()."
 
 
 def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
@@ -92,6 +93,8 @@ def plan_request(
     is_map = routing.dtype is torch.bool
     pad_multiple = integer("pad_multiple", pad_multiple, 1, MAX_PAD_MULTIPLE)
     zero_unused = flag("zero_unused", zero_unused)
+    reservation = len(static_layouts) - 1
+    sizes = static_layouts[reservation].sizes
     if capacity is None and expert_capacity is None:
         return Request(tokens, columns, int(is_map), pad_multiple)
     if capacity is not None and expert_capacity is not None:
@@ -102,17 +105,34 @@ def plan_request(
         rows = each * experts
     else:
         each, rows = -1, row_count("capacity", capacity, pad_multiple)
-    reservation = len(static_layouts) - 1
-    sizes = static_layouts[reservation].sizes
     if tokens > sizes.max_tokens or (columns > sizes.top_k and not is_map):
         raise ValueError(
             f"A static plan keeps to the buffer's max_tokens={sizes.max_tokens} and "
             f"top_k={sizes.top_k}, but the routing is [{tokens}, {columns}]. Build the buffer with "
             "room for it, or call reserve() on every rank."
+            + (f" {_AS_A_MAP}" if columns == config.num_experts and not is_map else "")
         )
     return Request(
         tokens, columns, int(is_map), pad_multiple, rows, each, int(zero_unused), reservation
     )
+
+
+def check_not_a_map(routing: Tensor, config: Config, top_k: int) -> None:
+    """An integer map has the shape of ids. Only so suspect a shape makes the host wait to look.
+    With two experts, a map's rows are ordinary ids too, and nothing can tell them apart."""
+    columns = routing.shape[1]
+    if columns == config.num_experts > max(top_k, 2) and routing.dtype is not torch.bool:
+        with without_dispatch_modes():
+            is_map = len(routing) and [int(value) for value in routing.aminmax()] in (
+                [0, 1],
+                [1, 1],
+            )
+        if is_map:
+            raise ValueError(
+                f"routing is {routing.dtype}, so it is read as expert ids. But it has a column for "
+                f"each of the {columns} experts, more than top_k={top_k}, and only zeros and ones. "
+                f"{_AS_A_MAP} If these are ids, build the buffer with top_k={columns}."
+            )
 
 
 def row_count(name: str, value: Any, pad_multiple: int, highest: int = MAX_CAPACITY) -> int:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._arguments import is_ordinary
 from ._core.signature import Operation
@@ -66,7 +65,7 @@ def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Ten
 
 
 def dispatch_gradients(
-    exchange: Exchange | Operators,
+    exchange: Exchange | Operators | _Differentiable,
     tables: Any,
     needs: tuple[bool, ...],
     rows_grad: Tensor,
@@ -84,7 +83,7 @@ def dispatch_gradients(
 
 
 def combine_gradients(
-    exchange: Exchange | Operators,
+    exchange: Exchange | Operators | _Differentiable,
     tables: Any,
     needs: tuple[bool, ...],
     y_grad: Tensor,
@@ -119,21 +118,22 @@ class _Dispatch(torch.autograd.Function):
         return rows, row_probs
 
     @staticmethod
-    @once_differentiable
     def backward(
         ctx: Any, rows_grad: Tensor | None, row_probs_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors
         (plan, hidden, dtype, probs_dtype), needs = ctx.call, ctx.needs_input_grad
-        exchange, tables, device = plan._exchange, plan._tables, plan._exchange.config.device
+        num_rows, device = plan._num_rows, plan._exchange.config.device
         if rows_grad is None:
             row = torch.zeros(hidden if needs[0] else 0, dtype=dtype, device=device)
-            rows_grad = row.expand(tables.num_rows, -1)
+            rows_grad = row.expand(num_rows, -1)
         if row_probs_grad is not None:
             row_probs_grad = _ordinary(row_probs_grad)
         elif needs[1]:
-            row_probs_grad = torch.zeros(tables.num_rows, dtype=probs_dtype, device=device)
-        grads = dispatch_gradients(exchange, tables, needs, _ordinary(rows_grad), row_probs_grad)
+            row_probs_grad = torch.zeros(num_rows, dtype=probs_dtype, device=device)
+        grads = dispatch_gradients(
+            *_for_backward(plan), needs, _ordinary(rows_grad), row_probs_grad
+        )
         return *grads, None, None
 
 
@@ -149,13 +149,77 @@ class _Combine(torch.autograd.Function):
         return plan._exchange.combine(Operation.COMBINE, tables, rows, weights, None)[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, needs, (weights, rows) = ctx.plan, ctx.needs_input_grad, (None, None)
         if saved := ctx.saved_tensors:
             weights, rows = saved[:2]
         y_grad = _ordinary(y_grad)
-        return *combine_gradients(plan._exchange, plan._tables, needs, y_grad, weights, rows), None
+        return *combine_gradients(*_for_backward(plan), needs, y_grad, weights, rows), None
+
+
+class _DispatchBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, row_probs: Tensor | None, plan: Plan
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.plan, tables = plan, plan._tables or plan._unpack()
+        return plan._exchange.combine(Operation.DISPATCH_BACKWARD, tables, rows, None, row_probs)
+
+    @staticmethod
+    def backward(ctx: Any, y_grad: Tensor, probs_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        probs_grad = None if probs_grad is None else _ordinary(probs_grad)
+        return *dispatch(Operation.COMBINE_BACKWARD, _ordinary(y_grad), ctx.plan, probs_grad), None
+
+
+class _Differentiable:
+    """`Exchange`'s calls for a backward pass with `create_graph=True`, which autograd follows."""
+
+    def dispatch(
+        self, operation: Operation, plan: Plan, x: Tensor, probs: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return dispatch(operation, x, plan, probs)
+
+    def dispatch_weighted(
+        self, plan: Plan, x: Tensor, weights: Tensor, saved_rows: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        # Padding and unused rows may hold NaN. They are the rows that get a prob of zero.
+        ones = x.new_ones((plan._request.tokens, plan._request.columns))
+        rows, is_real = dispatch(Operation.COMBINE_BACKWARD, x, plan, ones)
+        assert is_real is not None
+        wide = torch.promote_types(x.dtype, torch.float32)
+
+        def real(matrix: Tensor) -> Tensor:
+            return matrix.to(wide).where(is_real[:, None] > 0, 0)
+
+        dots = None if saved_rows is None else (real(rows) * real(saved_rows)).sum(1).to(weights)
+        return (real(rows) * real(weights[:, None])).to(x.dtype), dots
+
+    def combine(
+        self, operation: Operation, plan: Plan, rows: Tensor, _: None, row_probs: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        result: tuple[Tensor, Tensor | None] = _DispatchBackward.apply(rows, row_probs, plan)
+        return result
+
+
+def _for_backward(plan: Plan) -> tuple[Exchange | _Differentiable, Any]:
+    return (_Differentiable(), plan) if torch.is_grad_enabled() else (plan._exchange, plan._tables)
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Any:
+        return pending.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def waited(tensor: Any) -> Any:
+    """The tensor behind a functional collective's result, with no copy. Anything else as it is."""
+    if type(tensor) is Tensor or tensor is None or torch.compiler.is_compiling():
+        return tensor
+    return _Wait.apply(tensor) if hasattr(tensor, "trigger_wait") else tensor
 
 
 _APPLY_DISPATCH, _APPLY_COMBINE = direct_apply(_Dispatch), direct_apply(_Combine)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _arguments as arguments
+from ._autograd import waited
 from ._core.config import Config
 from ._core.limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
 from ._plan import Plan, make_plan
@@ -102,7 +103,7 @@ class Buffer:
             expert_capacity: Or the number that each local expert owns.
             zero_unused: Whether a static plan's unused rows, and their gradients, are zeros.
         """
-        exchange = self._exchange
+        exchange, routing = self._exchange, waited(routing)
         request = arguments.plan_request(
             routing,
             pad_multiple,

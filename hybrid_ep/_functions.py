@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import _arguments as arguments
 from . import _autograd
+from ._autograd import waited
 from ._core.signature import Operation
 from ._plan import Plan
 
@@ -25,6 +26,7 @@ def dispatch(
         The rows, `[plan.num_rows, hidden]`, grouped by expert and padded with zeros; and each
         row's prob, `[plan.num_rows]`, or None without `probs`.
     """
+    x, probs = waited(x), waited(probs)
     _check_tokens(x, plan, probs, any_type=False)
     operation = Operation.DISPATCH_FP8 if arguments.flag("fp8", fp8) else Operation.DISPATCH
     if torch.compiler.is_compiling():
@@ -49,6 +51,7 @@ def dispatch_quantized(
         The rows, their scales, and their probs or None. Without `scales`, the rows are
         `float8_e4m3fn` and their scales fp32, one for each 128 values: a value is `row * scale`.
     """
+    x, probs, scales = waited(x), waited(probs), waited(scales)
     _check_tokens(x, plan, probs, any_type=scales is not None)
     if scales is not None:
         arguments.check_scales(scales, plan._request.tokens, plan._exchange.config)
@@ -70,6 +73,7 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
     Returns:
         `[tokens, hidden]`, summed in fp32 in a fixed order. A token with no expert gets zeros.
     """
+    rows, weights = waited(rows), waited(weights)
     _check_rows(rows, plan, "weights", weights)
     if torch.compiler.is_compiling():
         from . import _compiled
@@ -90,6 +94,7 @@ def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Ten
         The plain sum of each token's rows; and the probs in the routing's shape, with zeros where
         there is no route.
     """
+    rows, row_probs = waited(rows), waited(row_probs)
     _check_rows(rows, plan, "row_probs", row_probs)
     if row_probs is None:
         raise TypeError("row_probs must be a tensor, not None. Without probs, call combine().")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ._arguments import check_not_a_map
 from ._core.tables import Counts, Request, Tables
 from ._protocol.exchange import Exchange
 
@@ -93,6 +94,8 @@ class Plan:
 
 
 def make_plan(buffer: object, exchange: Exchange, routing: Tensor, request: Request) -> Plan:
+    if request.static_rows < 0:
+        check_not_a_map(routing, exchange.config, exchange.static_layouts[-1].sizes.top_k)
     tables = exchange.plan(routing, request)
     packed = exchange.backend.pack(tables) if request.static_rows >= 0 else None
     return Plan(buffer, exchange, request, tables.counts, tables, packed)

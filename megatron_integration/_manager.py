@@ -78,6 +78,7 @@ class Manager:
         routing, probs = self.routing_map, self.token_probs
         assert routing is not None and probs is not None, "dispatch came before setup_metadata"
         if routing.dtype is not torch.bool:
+            routing = self._each_expert_once(routing)
             # The router gives ids, but probs for every expert.
             probs = probs.gather(1, routing.long().clamp(0, self._num_experts - 1))
         shared = _buffers.shared_buffer(
@@ -135,6 +136,19 @@ class Manager:
 
     def finalize_layer_output(self, output: Tensor) -> Tensor:
         return output
+
+    def _each_expert_once(self, ids: Tensor) -> Tensor:
+        """Megatron's dispatchers read ids as a map, in which a token has an expert only once."""
+        repeated = (ids[:, :, None] == ids[:, None, :]).tril(-1).any(2)
+        # So suspect a shape is worth the host's wait. A map's every row repeats a zero or a one.
+        is_suspect = ids.shape[1] == self._num_experts > self._top_k and len(ids) > 0
+        if is_suspect and repeated.any(1).all() and ids.min() >= 0:
+            raise ValueError(
+                f"The router's routing_map is {ids.dtype}, so it is read as expert ids, but it "
+                f"has a column for each of the {self._num_experts} experts and repeats its "
+                "values. Return a boolean map: routing_map.bool()."
+            )
+        return ids.masked_fill(repeated, -1)
 
     def _exact_plan(self, shared: SharedBuffer, routing: Tensor) -> hybrid_ep.Plan:
         config = self._config

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.cuda import nvtx
+from torch.overrides import has_torch_function
 
 from .._core import torch_private
 from .._core.config import Config
@@ -99,9 +102,15 @@ class OperationScope:
 
     def __enter__(self) -> None:
         state = self._state
+        has_modes = torch_private.count_dispatch_modes()
+        if torch.jit.is_tracing() or ((has_modes or has_torch_function((self,))) and _is_make_fx()):
+            raise HybridEPError(
+                f"{self._name} cannot be traced by make_fx or torch.jit.trace: they do not see its "
+                "kernels, and would replay this call's result. Use torch.compile or a CUDA graph."
+            )
         state.lock.acquire()
         # Each is entered only when it matters: the device may be idle until the launch.
-        if torch_private.count_dispatch_modes():
+        if has_modes:
             self._enter(torch_private.without_dispatch_modes())
         if torch_private.is_profiling():
             self._enter(torch_private.profiler_range(self._name))
@@ -123,3 +132,9 @@ class OperationScope:
     def _enter(self, scope: Any) -> None:
         scope.__enter__()
         self._scopes.append(scope)
+
+
+def _is_make_fx() -> bool:
+    """Its module takes a second to import, and nothing can be tracing without it."""
+    module = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return module is not None and module.get_proxy_mode() is not None

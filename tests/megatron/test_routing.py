@@ -94,3 +94,32 @@ def test_ids_and_padding_masks_in_the_layer(me, form, masked):
     torch.distributed.all_reduce(routes)
     assert routes[0] == routes[1]
     assert_close(results, train_step(me, theirs)[1], REORDERED)
+
+
+@pytest.mark.ranks(RANKS, backends=ONE_MOVER)
+def test_an_expert_named_twice_counts_once(me):
+    """As in replayed padding, whose ids are all 0, with probs for every expert."""
+    needs_0_21()
+    # alltoall takes a token to have exactly top-k experts, so the map goes through ours too.
+    ours, theirs = make_layer(me, "hybrid_ep"), make_layer(me, "hybrid_ep")
+
+    def replay(_, __, out):
+        ids = out[0].topk(2).indices
+        ids[-5:] = 0
+        return out[0] + 0.25, ids
+
+    def as_a_map(_, __, out):
+        return out[0], torch.zeros_like(out[0], dtype=torch.bool).scatter_(1, out[1], True)
+
+    for layer in (ours, theirs):
+        layer.router.register_forward_hook(replay)
+    theirs.router.register_forward_hook(as_a_map)
+    assert_close(train_step(me, ours)[1], train_step(me, theirs)[1], REORDERED)
+
+
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_a_routers_integer_map_is_refused(me):
+    layer = make_layer(me, "hybrid_ep")
+    layer.router.register_forward_hook(lambda _, __, out: (out[0], out[1].int()))
+    with pytest.raises(ValueError, match="boolean map"):
+        train_step(me, layer)

@@ -106,3 +106,19 @@ def test_cuda_without_the_extension_says_how_to_build_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "hybrid_ep._cuda.backend", None)
     with pytest.raises(hybrid_ep.HybridEPError, match=r"nvcc .*pip install"):
         find_backend(torch.device("cuda", 0))
+
+
+@pytest.mark.ranks(2, backends=["cpu", "cuda-tma"])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
+def test_an_integer_map_is_not_taken_for_ids(me, dtype):
+    buffer = me.buffer()
+    for row in ([0, 0, 1, 1], [1, 1, 1, 1]):
+        routing = torch.tensor([row] * 8, dtype=dtype, device=me.device)
+        for options in ({}, {"capacity": 64}):
+            with pytest.raises(ValueError, match="pass it as a boolean map"):
+                buffer.plan(routing, **options)
+    for row, counts in ([3, 0, 1, 1], [16, 32, 0, 16]), ([0, 1, -1, -1], [16, 16, 0, 0]):
+        plan = buffer.plan(torch.tensor([row] * 8, dtype=dtype, device=me.device))
+        assert plan.split_sizes == counts[2 * me.rank :][:2]
+    # Where the buffer was built for so many, they are ids.
+    assert me.buffer(top_k=4).plan(routing).split_sizes == [0, 64 * (me.rank == 0)]

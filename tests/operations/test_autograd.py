@@ -1,10 +1,12 @@
 """Gradients in every combination, and under activation checkpointing."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -160,14 +162,9 @@ def test_a_buffer_and_plan_from_inference_mode_can_train(me):
 
 
 @pytest.mark.ranks(1, backends=["cpu"])
-def test_higher_order_and_forward_mode_gradients_are_refused(me):
+def test_forward_mode_gradients_are_refused(me):
     plan = me.buffer().plan(torch.zeros(2, 1, dtype=torch.int64))
     x = torch.ones(2, 4, requires_grad=True)
-    (gradient,) = torch.autograd.grad(
-        hybrid_ep.dispatch(x, plan)[0].square().sum(), x, create_graph=True
-    )
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         hybrid_ep.combine(forward_ad.make_dual(x.detach(), torch.ones(2, 4)), plan)
@@ -207,3 +204,88 @@ def test_combine_with_probs_is_the_backward_pass_of_dispatch(me, form):
     group.assert_combined(me.rank, y, all_rows)
     right = group.reference.return_probs(me.rank, all_probs, group.routings[me.rank].shape)
     assert probs.dtype is torch.float32 and torch.equal(probs.cpu().double(), right)
+
+
+@pytest.mark.ranks(1, 3, "2x2", backends=ONE_MOVER)
+@pytest.mark.parametrize("weighted", [True, False])
+@pytest.mark.parametrize("static", [{}, {"capacity": 200, "zero_unused": True}])
+def test_higher_derivatives(me, weighted, static):
+    """Expert e multiplies the sine of its rows by e + 1, so a token's result needs no exchange."""
+    case = Case((9, 0, 5), 8, pad_multiple=(4,), routing="holes", dtype=torch.float32)
+    group = Group(replace(case, static=(static,)), me.size, me.nodes)
+    plan, ids = group.plan(me, case.buffer(me)), group.routings[me.rank].to(me.device)
+    rows = torch.arange(plan.num_rows, device=me.device)
+    factors = 1 + 2 * me.rank + (rows >= plan.expert_offsets[0])[:, None]
+
+    def ours(x, probs):
+        rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
+        if weighted:
+            return x + hybrid_ep.combine(rows.sin() * factors, plan, row_probs.square())
+        return x + hybrid_ep.combine(rows.sin() * factors * row_probs.square()[:, None], plan)
+
+    def dense(x, probs):
+        return x + x.sin() * (probs.square() * (ids + 1)).sum(1, keepdim=True)
+
+    def derivatives(function):
+        inputs, found = leaves(me, group)[:2], []
+        loss = function(*inputs).square().sum()
+        for _ in range(3):
+            found += (gradients := torch.autograd.grad(loss, inputs, create_graph=True))
+            loss = sum((1 + gradient.square()).log().sum() for gradient in gradients)
+        return found
+
+    for found, right in zip(derivatives(ours), derivatives(dense), strict=True):
+        scale = float(right.detach().abs().max()) if len(right) else 0
+        torch.testing.assert_close(found, right, rtol=1e-3, atol=1e-3 * scale)
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_a_collectives_result_is_waited_for_and_used(me):
+    class Pending(AsyncCollectiveTensor):
+        """Its values are there only once it has been waited for."""
+
+        def trigger_wait(self):
+            return self.elem.copy_(self.values)
+
+    def pending(tensor):
+        result = Pending(torch.zeros_like(tensor))
+        result.values = tensor
+        return result.requires_grad_(tensor.is_floating_point())
+
+    group = Group(Case(), me.size)
+    plan = group.case.buffer(me).plan(pending(group.routings[me.rank].to(me.device)))
+    x, probs = (pending(each[me.rank].to(me.device)) for each in (group.xs, group.probs))
+    rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
+    group.assert_dispatched(me.rank, rows, group.xs)
+    assert (torch.autograd.grad(rows.sum(), x)[0] == 2).all()
+    rows, row_probs = rows.detach(), row_probs.detach()
+    y = hybrid_ep.combine(pending(rows), plan, pending(row_probs))
+    assert torch.equal(y, hybrid_ep.combine(rows, plan, row_probs))
+
+
+TRACERS = {
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "make_fx before dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "jit.trace": torch.jit.trace,
+}
+
+
+@pytest.mark.ranks(1, backends=ONE_MOVER)
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracers_that_would_replay_a_result_are_refused(me, tracer):
+    buffer, ids = me.buffer(), torch.tensor([[0, 1]] * 3, device=me.device)
+    x = torch.ones(3, 64, dtype=torch.bfloat16, device=me.device, requires_grad=True)
+    plan = buffer.plan(ids, capacity=6)
+    y = hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+    for function, argument in (
+        (lambda ids: buffer.plan(ids, capacity=6).tokens_per_expert, ids),
+        (lambda x: hybrid_ep.dispatch(x, plan)[0], x.detach()),
+        (lambda rows: hybrid_ep.combine(rows, plan), x.repeat(2, 1)),
+    ):
+        with pytest.raises(hybrid_ep.HybridEPError, match="cannot be traced"):
+            TRACERS[tracer](function, argument)
+    if tracer == "make_fx":
+        with pytest.raises(hybrid_ep.HybridEPError, match="combine_backward cannot be traced"):
+            make_fx(lambda grad: torch.autograd.grad(y, x, grad))(y.detach())
+    with torch.device(me.device):  # a mode that traces nothing
+        assert (hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan) == 2).all()
