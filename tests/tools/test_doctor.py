@@ -1,5 +1,8 @@
 """`hybrid-ep doctor` and the soak script: healthy on a healthy machine, and not on a broken one."""
 
+import json
+import socket
+
 import pytest
 import torch
 
@@ -30,6 +33,35 @@ def test_under_torchrun(backend):
         assert output.count(finding) == 1
 
 
+def test_json_has_the_hosts_the_versions_and_the_links(capsys):
+    assert main([*ALONE, "--json", "--min-gbps=1e-9"]) == 0
+    report, host = json.loads(capsys.readouterr().out), socket.gethostname()
+    assert report["healthy"] and report["hosts"] == f"{host} has rank 0"
+    assert "Megatron" in report["versions"] and "Transformer Engine" in report["versions"]
+    [link] = report["links"]
+    assert link["slowest_host"] == host and link["slowest"] == link["median"] > 0
+
+
+def test_a_slow_link_fails_it(capsys):
+    assert main([*ALONE, "--min-gbps=1e9"]) == 1
+    output = capsys.readouterr().out
+    assert f"rank 0 on {socket.gethostname()}" in output.partition("below --min-gbps")[2]
+    assert "healthy" not in output
+    assert main([*ALONE, "--min-gbps=1e9", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert not report["healthy"] and "sockets" in report["error"]
+
+
+@pytest.mark.parametrize(("torch_cuda", "built"), [("13.0", False), (None, True), (None, False)])
+def test_a_cuda_build_that_finds_no_gpu_fails_it(monkeypatch, capsys, torch_cuda, built):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    monkeypatch.setattr("hybrid_ep._tools.doctor.command.has_extension", lambda: built)
+    should_have_one = bool(torch_cuda or built)
+    assert main(["doctor", "--seconds=0"]) == should_have_one
+    assert ("finds no GPU" in capsys.readouterr().out) == should_have_one
+
+
 def test_a_wrong_row_fails_it_with_advice(monkeypatch, capsys):
     scatter = move.scatter
     monkeypatch.setattr(move, "scatter", lambda tokens, *rest: scatter(tokens.roll(1, 0), *rest))
@@ -39,7 +71,9 @@ def test_a_wrong_row_fails_it_with_advice(monkeypatch, capsys):
     assert "healthy" not in output
 
 
-@pytest.mark.parametrize("option", ["--seconds=nan", "--ranks-per-node=0", "--timeout=-1"])
+@pytest.mark.parametrize(
+    "option", ["--seconds=nan", "--ranks-per-node=0", "--timeout=-1", "--min-gbps=-1"]
+)
 def test_wrong_options(capsys, option):
     assert main([*ALONE, option]) == 1
     assert "must be" in capsys.readouterr().err

@@ -1,17 +1,21 @@
 """The doctor's options, its checks in order, and what to do when one fails."""
 
 import argparse
+import importlib.metadata
+import json
 import platform
+import socket
 import statistics
 import time
 import warnings
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import Buffer, HybridEPError, PeerTimeout, dispatch
-from ..._core.errors import disagreement
-from ..._version import __version__, describe_build
+from ..._core.errors import disagreement, name_ranks
+from ..._version import __version__, describe_build, has_extension
 from ..bench.cluster import Cluster
 from .stress import Stress, WrongResult
 
@@ -31,32 +35,75 @@ _ADVICE: list[tuple[type[Exception], str]] = [
 ]
 
 
+class Link(NamedTuple):
+    """In GB/s a rank."""
+
+    kind: str
+    median: float
+    slowest: float
+    slowest_rank: int
+    slowest_host: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind}: median {self.median:,.2f} GB/s a rank, staging included; the slowest is "
+            f"rank {self.slowest_rank} on {self.slowest_host}, at {self.slowest:,.2f}"
+        )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=30, help="of the self-test (30)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: CUDA if there is one")
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: CUDA in a CUDA build")
     parser.add_argument("--ranks-per-node", type=int, help="default: all that can share memory")
     parser.add_argument("--timeout", type=float, default=60, help="seconds to wait for a peer (60)")
+    parser.add_argument(
+        "--min-gbps", type=float, default=0, help="fail if a rank's link gives fewer GB/s"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not 0 <= arguments.seconds < float("inf"):
-        raise ValueError(f"--seconds must be 0 or more, and finite, not {arguments.seconds}.")
+    for name, value in ("--seconds", arguments.seconds), ("--min-gbps", arguments.min_gbps):
+        if not 0 <= value < float("inf"):
+            raise ValueError(f"{name} must be 0 or more, and finite, not {value}.")
     cluster = Cluster(arguments.device, timeout=arguments.timeout)
+    report: dict[str, Any] = {"healthy": False, "rank": cluster.rank, "host": socket.gethostname()}
     try:
+        _require_gpu(arguments.device, cluster)
         with cluster:
             for topic, finding in _examine(arguments, cluster):
-                if cluster.rank == 0:
+                value = finding._asdict() if isinstance(finding, Link) else finding
+                if topic in ("Link", "Note"):
+                    report.setdefault(f"{topic.lower()}s", []).append(value)
+                else:
+                    report[topic.lower()] = value
+                if cluster.rank == 0 and not arguments.json:
                     print(f"{topic + ':':11}{finding}", flush=True)
+        report["healthy"] = True
     except RuntimeError as error:
         # The other errors say what to do themselves.
         advice = next((text for kind, text in _ADVICE if isinstance(error, kind)), "")
-        print(f"FAILED on rank {cluster.rank}: {error}\n{advice}".strip(), flush=True)
-        return 1
-    return 0
+        report["error"] = f"{error}\n{advice}".strip()
+        if not arguments.json:
+            print(
+                f"FAILED on rank {cluster.rank}, on {report['host']}: {report['error']}", flush=True
+            )
+    if arguments.json and (cluster.rank == 0 or not report["healthy"]):
+        print(json.dumps(report), flush=True)
+    return 0 if report["healthy"] else 1
 
 
-def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[str, str]]:
+def _require_gpu(asked: str | None, cluster: Cluster) -> None:
+    if asked is None and cluster.device.type == "cpu" and (torch.version.cuda or has_extension()):
+        raise HybridEPError(
+            f"this is a CUDA build, but torch {torch.__version__} finds no GPU. Check "
+            "`nvidia-smi`, CUDA_VISIBLE_DEVICES, and that torch is a CUDA build. To test the CPU "
+            "back end, pass --device cpu."
+        )
+
+
+def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[str, str | Link]]:
     on_gpu = cluster.device.type == "cuda"
     yield "Versions", (versions := _versions(on_gpu))
     yield "Build", describe_build()
@@ -82,15 +129,23 @@ def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[
     with buffer:
         if found := disagreement(cluster.gather(versions)):
             raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
+        hosts = cluster.gather(socket.gethostname())
+        yield "Hosts", _describe_hosts(hosts)
         yield "Nodes", _describe_nodes(buffer, arguments.ranks_per_node)
         # First, as the self-test slows the buffer down on purpose.
-        links = list(_measure_links(buffer, cluster))
+        links = list(_measure_links(buffer, cluster, hosts))
+        for link in links:
+            yield "Link", link
+        if slow := [str(link) for link in links if link.slowest < arguments.min_gbps]:
+            raise HybridEPError(
+                f"below --min-gbps {arguments.min_gbps:g}: {'. And '.join(slow)}. Between nodes, "
+                "NCCL_DEBUG=INFO shows whether NCCL has fallen back to sockets; within one, check "
+                "`nvidia-smi nvlink -s` on that host."
+            )
         stress, deadline = Stress(buffer, arguments.seed), time.monotonic() + arguments.seconds
         while not stress.burst(stop=time.monotonic() > deadline):
             pass
         yield "Self-test", f"{stress.operations:,} operations with random delays, all right"
-        for link in links:
-            yield "Link", link
     yield "Verdict", "healthy"
 
 
@@ -101,7 +156,20 @@ def _versions(on_gpu: bool) -> str:
     if on_gpu:
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         versions += f", CUDA {torch.version.cuda}, NCCL {nccl}"
+    for package, name in (
+        ("megatron-core", "Megatron"),
+        ("transformer-engine", "Transformer Engine"),
+    ):
+        found = next(iter(importlib.metadata.distributions(name=package)), None)
+        versions += f", {name} {found.version}" if found else f", no {name}"
     return versions
+
+
+def _describe_hosts(hosts: list[str]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, host in enumerate(hosts):
+        ranks.setdefault(host, []).append(rank)
+    return "; ".join(f"{host} has {name_ranks(theirs)}" for host, theirs in ranks.items())
 
 
 def _describe_nodes(buffer: Buffer, asked: int | None) -> str:
@@ -114,7 +182,7 @@ def _describe_nodes(buffer: Buffer, asked: int | None) -> str:
     return f"{buffer.num_nodes} x {size} ranks{means}. {nodes.finding}{limit}{slow}"
 
 
-def _measure_links(buffer: Buffer, cluster: Cluster) -> Iterator[str]:
+def _measure_links(buffer: Buffer, cluster: Cluster, hosts: list[str]) -> Iterator[Link]:
     """Collective. For each kind of link, every rank sends a full batch to one other at once."""
     rank, ranks, size = cluster.rank, cluster.ranks, buffer.ranks_per_node
     targets = {"within the device": rank} if ranks == 1 else {}
@@ -134,7 +202,5 @@ def _measure_links(buffer: Buffer, cluster: Cluster) -> Iterator[str]:
         seconds = buffer.stats().transfer_seconds
         buffer.check()
         speeds = cluster.gather(_LINK_REPEATS * x.nbytes / 1e9 / max(seconds, 1e-9))
-        yield (
-            f"{link}: median {statistics.median(speeds):,.2f} GB/s a rank, staging included; the "
-            f"slowest is rank {speeds.index(min(speeds))}, at {min(speeds):,.2f}"
-        )
+        slowest = speeds.index(min(speeds))
+        yield Link(link, statistics.median(speeds), speeds[slowest], slowest, hosts[slowest])
