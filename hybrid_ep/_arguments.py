@@ -123,11 +123,8 @@ def check_not_a_map(routing: Tensor, config: Config, top_k: int) -> None:
     columns = routing.shape[1]
     if columns == config.num_experts > max(top_k, 2) and routing.dtype is not torch.bool:
         with without_dispatch_modes():
-            is_map = len(routing) and [int(value) for value in routing.aminmax()] in (
-                [0, 1],
-                [1, 1],
-            )
-        if is_map:
+            extremes = [int(value) for value in routing.aminmax()] if len(routing) else []
+        if extremes in ([0, 1], [1, 1]):
             raise ValueError(
                 f"routing is {routing.dtype}, so it is read as expert ids. But it has a column for "
                 f"each of the {columns} experts, more than top_k={top_k}, and only zeros and ones. "

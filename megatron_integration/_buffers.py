@@ -34,8 +34,8 @@ class SharedBuffer:
         self.row_bytes = tokens.shape[1] * tokens.itemsize
         self._ranks, self._static_plans = group.size(), 0
         # Disjoint groups can share a store, and the buffers of one group always do.
-        store = dist.distributed_c10d._get_process_group_store(group)
-        prefix = f"megatron_integration/{dist.get_global_rank(group, 0)}"
+        store = dist.distributed_c10d._get_process_group_store(unwrapped(group))
+        prefix = f"megatron_integration/{dist.get_global_rank(unwrapped(group), 0)}"
         number = store.add(f"{prefix}/buffers/{group.rank()}", 1)
         self._store = dist.PrefixStore(f"{prefix}/{number}", store)
 
@@ -99,6 +99,13 @@ def shared_buffer(
             return shared
     known.append(SharedBuffer(group, tokens, top_k, settings))
     return known[-1]
+
+
+def unwrapped(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The group in torch's tables. RL trainers wrap theirs, so that they can build it again."""
+    held = getattr(group, "__dict__", {}).values()
+    inner = next((value for value in held if isinstance(value, dist.ProcessGroup)), None)
+    return group if inner is None else unwrapped(inner)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -172,7 +172,7 @@ class Manager:
         if getattr(self._config, "moe_hybridep_pad_uneven_dispatch_inputs", False):
             if not _buffers.is_capturing(routing.device):
                 most = torch.tensor([tokens], device=routing.device)
-                dist.all_reduce(most, dist.ReduceOp.MAX, self._group)
+                dist.all_reduce(most, dist.ReduceOp.MAX, _buffers.unwrapped(self._group))
                 self._most_tokens = int(most)
                 shared.reserve(tokens=self._most_tokens)
             tokens = max(tokens, self._most_tokens)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ._buffers import unwrapped
 from ._manager import NEEDS_CAPACITY, has_capacity
 
 MAX_EXPERTS = 8192  # a buffer's limit, which it would report only at the first forward pass
@@ -22,7 +23,7 @@ def refuse_settings(config: Any) -> None:
 
 def refuse_layer(config: Any, group: dist.ProcessGroup, num_experts: int) -> None:
     refuse_settings(config)
-    if dist.get_backend(group) == "fake":
+    if dist.get_backend(unwrapped(group)) == "fake":
         raise _refusal("fake_process_group", "it would wait for peers that do not exist")
     if num_experts > MAX_EXPERTS:
         raise _refusal(

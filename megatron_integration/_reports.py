@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._buffers import every_buffer
+from ._buffers import every_buffer, unwrapped
 
 
 def report_every(steps: int, training: ModuleType) -> None:
@@ -35,7 +35,7 @@ class _ReportingStep:
             report = buffer.report()
             buffer.reset_stats()
             if group.rank() == 0:
-                ranks = dist.get_process_group_ranks(group)
+                ranks = dist.get_process_group_ranks(unwrapped(group))
                 title = (
                     f"hybrid-ep over {self._steps} steps, in the group of the job's ranks {ranks}:"
                 )

@@ -104,8 +104,34 @@ class Rendezvous:
 
 def _own_store(group: dist.ProcessGroup) -> dist.Store:
     """A part of the group's store that only this buffer uses."""
-    # Disjoint groups split from one parent can share a name, and with it a store.
-    members = zlib.crc32(str(dist.get_process_group_ranks(group)).encode())
-    store = dist.PrefixStore(f"hybrid_ep/{members}", group_store(group))
+    for held in _groups_within(group):
+        with contextlib.suppress(KeyError, ValueError):  # torch's tables do not have it
+            # Disjoint groups split from one parent can share a name, and with it a store.
+            members = zlib.crc32(str(dist.get_process_group_ranks(held)).encode())
+            store = dist.PrefixStore(f"hybrid_ep/{members}", group_store(held))
+            break
+        if (own := getattr(held, "get_group_store", lambda: None)()) is not None:
+            store = dist.PrefixStore("hybrid_ep", own)
+            break
+    else:
+        raise ValueError(
+            f"group is a {type(group).__name__} that has no store, and holds no group of its "
+            f"{group.size()} ranks that has one. Pass a group from torch.distributed.new_group "
+            "that has not been destroyed."
+        )
     # Construction is collective, so every rank's count of buffers is the same.
     return dist.PrefixStore(str(store.add(f"buffers/{group.rank()}", 1)), store)
+
+
+def _groups_within(group: dist.ProcessGroup) -> list[dist.ProcessGroup]:
+    """This one, and any of the same ranks that it wraps, as trainers do that rebuild theirs."""
+    found = [group]
+    for outer in found:
+        found += [
+            inner
+            for inner in getattr(outer, "__dict__", {}).values()
+            if isinstance(inner, dist.ProcessGroup)
+            and (inner.rank(), inner.size()) == (group.rank(), group.size())
+            and all(inner is not known for known in found)
+        ]
+    return found

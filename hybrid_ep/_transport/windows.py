@@ -1,6 +1,7 @@
 """The windows of a node's ranks, mapped side by side at addresses that never change."""
 
 import itertools
+import resource
 
 from .._core.errors import HybridEPError
 from .._core.layout import round_up
@@ -26,7 +27,18 @@ class Windows:
         self._suspended_nbytes = 0
         self.nbytes = 0
         self.local = LocalAllocation(memory)
-        self.base = memory.reserve(local_ranks * WINDOW_STRIDE)
+        try:
+            self.base = memory.reserve(local_ranks * WINDOW_STRIDE)
+        except OSError as error:
+            cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+            if cap == resource.RLIM_INFINITY:
+                raise
+            raise OSError(
+                f"a buffer reserves {WINDOW_STRIDE >> 30} GiB of addresses for each of its node's "
+                f"{local_ranks} ranks, {local_ranks * WINDOW_STRIDE >> 30} GiB in all, but `ulimit "
+                f"-v` allows this process {cap / 2**30:,.0f} GiB ({error}). They are not memory, "
+                "so lift that limit: ulimit -v unlimited."
+            ) from error
 
     def is_one_allocation(self, offsets: range) -> bool:
         """Whether they lie in one, or will once the window has grown to hold them."""

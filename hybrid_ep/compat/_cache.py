@@ -1,5 +1,6 @@
 """The hybrid-ep buffers behind a DeepEP buffer, which learns its sizes only from its calls."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -136,6 +137,9 @@ def row_bytes(x: Tensor) -> int:
 
 def likely_device(group: dist.ProcessGroup | None) -> torch.device:
     """For a buffer that is built before it has seen a tensor. A wrong guess costs only memory."""
-    if torch.cuda.is_initialized() or (group is not None and dist.get_backend(group) == "nccl"):
+    is_nccl = False
+    with contextlib.suppress(ValueError):  # a wrapped group is not in torch's tables
+        is_nccl = group is not None and dist.get_backend(group) == "nccl"
+    if torch.cuda.is_initialized() or is_nccl:
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

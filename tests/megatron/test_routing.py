@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ..operations.test_arguments import Forwarding
 from .layers import (
     REORDERED,
     assert_close,
@@ -123,3 +124,15 @@ def test_a_routers_integer_map_is_refused(me):
     layer.router.register_forward_hook(lambda _, __, out: (out[0], out[1].int()))
     with pytest.raises(ValueError, match="boolean map"):
         train_step(me, layer)
+
+
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_a_wrapped_group(me):
+    from megatron.core import parallel_state
+
+    theirs = make_layer(me, "alltoall")
+    name = "_EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP"
+    me.patch(parallel_state, name, Forwarding(getattr(parallel_state, name), me.rank, me.size))
+    ours = make_layer(me, "hybrid_ep")
+    assert isinstance(ours.token_dispatcher.tp_ep_group, Forwarding)
+    assert_close(train_step(me, ours)[1], train_step(me, theirs)[1])

@@ -1,10 +1,12 @@
 """A wrong argument raises before anything is sent, and leaves the buffer usable."""
 
 import copy
+import resource
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import combine, dispatch
@@ -122,3 +124,37 @@ def test_an_integer_map_is_not_taken_for_ids(me, dtype):
         assert plan.split_sizes == counts[2 * me.rank :][:2]
     # Where the buffer was built for so many, they are ids.
     assert me.buffer(top_k=4).plan(routing).split_sizes == [0, 64 * (me.rank == 0)]
+
+
+class Forwarding(dist.ProcessGroup):
+    """As RL trainers make, so that they can destroy the real group and build it again."""
+
+    def __init__(self, inner, rank, size):
+        super().__init__(rank, size)
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.ranks(2, "2x1", backends=["cpu", "cuda-tma"])
+def test_groups_outside_torchs_tables(me):
+    real, place = me.group, (me.rank, me.size)
+    store = dist.PrefixStore(f"stateless {me.backend} {me.nodes}", real.get_group_store())
+    wrapped = Forwarding(real, *place)
+    for me.group in (wrapped, Forwarding(wrapped, *place), dist.ProcessGroup(store, *place)):
+        check_case(me, Case())
+    me.group = Forwarding(None, *place)
+    with pytest.raises(ValueError, match="Forwarding that has no store"):
+        me.buffer()
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_a_cap_on_addresses_is_named_with_what_is_needed(me):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    me.cleanup.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
+    resource.setrlimit(resource.RLIMIT_AS, (100 * 2**30, limits[1]))
+    with pytest.raises(
+        hybrid_ep.HybridEPError, match=r"128 GiB in all, but `ulimit -v` .* 100 GiB"
+    ):
+        me.buffer()
