@@ -6,7 +6,7 @@ request. An operator cannot return None, so an empty tensor stands for it.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Sequence, TypeVar  # noqa: UP035 - the one that torch 2.6 knows in a schema
 
 import torch
 from torch import Tensor
@@ -116,7 +116,7 @@ _OPERATORS = Operators()
 
 @custom_op("hybrid_ep::plan", mutates_args=())
 def _plan(
-    routing: Tensor, sizes: list[int], buffer: int, request: list[int]
+    routing: Tensor, sizes: Sequence[int], buffer: int, request: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`sizes` are the results'. They are arguments because they are part of a cached graph."""
     exchange = find_exchange(buffer)
@@ -128,7 +128,12 @@ def _plan(
 
 @custom_op("hybrid_ep::dispatch", mutates_args=())
 def _dispatch(
-    x: Tensor, probs: Tensor | None, operation: int, packed: Tensor, buffer: int, request: list[int]
+    x: Tensor,
+    probs: Tensor | None,
+    operation: int,
+    packed: Tensor,
+    buffer: int,
+    request: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, x)
     rows, row_probs = exchange.dispatch(Operation(operation), tables, x, probs)
@@ -142,7 +147,7 @@ def _dispatch_weighted(
     saved: Tensor | None,
     packed: Tensor,
     buffer: int,
-    request: list[int],
+    request: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, x)
     rows, dots = exchange.dispatch_weighted(tables, x, weights, saved)
@@ -156,7 +161,7 @@ def _dispatch_quantized(
     scales: Tensor | None,
     packed: Tensor,
     buffer: int,
-    request: list[int],
+    request: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, x)
     rows, row_scales, row_probs = exchange.dispatch_quantized(tables, x, probs, scales)
@@ -171,14 +176,16 @@ def _combine(
     operation: int,
     packed: Tensor,
     buffer: int,
-    request: list[int],
+    request: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, rows)
     y, probs = exchange.combine(Operation(operation), tables, rows, weights, row_probs)
     return y, _or_empty(probs, rows)
 
 
-def _open(packed: Tensor, buffer: int, request: list[int], x: Tensor) -> tuple[Exchange, Tables]:
+def _open(
+    packed: Tensor, buffer: int, request: Sequence[int], x: Tensor
+) -> tuple[Exchange, Tables]:
     exchange = find_exchange(buffer)
     if exchange.input and exchange.input.holds(x):
         raise ValueError(
@@ -192,16 +199,16 @@ def _or_empty(result: Tensor | None, like: Tensor) -> Tensor:
     return like.new_empty(0) if result is None else result
 
 
-def _each_row(scalars: Tensor | None, x: Tensor, request: list[int]) -> Tensor:
+def _each_row(scalars: Tensor | None, x: Tensor, request: Sequence[int]) -> Tensor:
     return x.new_empty(0) if scalars is None else scalars.new_empty(Request(*request).static_rows)
 
 
-def _rows(x: Tensor, request: list[int]) -> Tensor:
+def _rows(x: Tensor, request: Sequence[int]) -> Tensor:
     return x.new_empty((Request(*request).static_rows, x.shape[1]))
 
 
 @_plan.register_fake
-def _(routing: Tensor, sizes: list[int], *_: Any) -> tuple[Tensor, ...]:
+def _(routing: Tensor, sizes: Sequence[int], *_: Any) -> tuple[Tensor, ...]:
     length, experts = sizes
     shapes: tuple[list[int], ...] = ([length], [experts], [experts], [experts], [])
     types = (torch.int32, torch.int64, torch.int64, torch.int32, torch.bool)

@@ -140,9 +140,11 @@ class Forwarding(dist.ProcessGroup):
 @pytest.mark.ranks(2, "2x1", backends=["cpu", "cuda-tma"])
 def test_groups_outside_torchs_tables(me):
     real, place = me.group, (me.rank, me.size)
-    store = dist.PrefixStore(f"stateless {me.backend} {me.nodes}", real.get_group_store())
-    wrapped = Forwarding(real, *place)
-    for me.group in (wrapped, Forwarding(wrapped, *place), dist.ProcessGroup(store, *place)):
+    groups = [Forwarding(real, *place), Forwarding(Forwarding(real, *place), *place)]
+    if hasattr(real, "get_group_store"):  # torch 2.6 gives no way to a stateless group's store
+        store = dist.PrefixStore(f"stateless {me.backend} {me.nodes}", real.get_group_store())
+        groups.append(dist.ProcessGroup(store, *place))
+    for me.group in groups:
         check_case(me, Case())
     me.group = Forwarding(None, *place)
     with pytest.raises(ValueError, match="Forwarding that has no store"):

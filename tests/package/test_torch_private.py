@@ -57,7 +57,8 @@ def test_this_torch_has_every_one():
 
 
 def test_this_torch_has_nccls():
-    assert hasattr(dist.ProcessGroupGloo, "shutdown") or hasattr(dist.ProcessGroupGloo, "_shutdown")
+    if dist.is_nccl_available():
+        assert {"shutdown", "_shutdown"} & set(dir(dist.ProcessGroupNCCL))
     options = dist.ProcessGroupGloo._Options()  # NCCL's has the same base, and may not be built
     assert options._timeout != timedelta(days=3)
     torch_private.set_nccl_timeout(options, timedelta(days=3))
