@@ -45,6 +45,7 @@ class Manager:
         self._most_tokens = 0
         self._padded_rows: dict[tuple[int, float], int] = {}
         self._plan: hybrid_ep.Plan | None = None
+        self._row_bytes = 0  # of the plan's buffer
         self._left_out = 0  # tokens past the buffer's max_tokens, which the plan omits
         self.moe_expert_rank_capacity_factor = rank_capacity_factor(config)
         # Made now and only ever changed in place, so that a graph's replays can set it.
@@ -92,7 +93,7 @@ class Manager:
         )
         factor = self.moe_expert_rank_capacity_factor
         pads = self._config.moe_pad_expert_input_to_capacity
-        self._left_out = 0
+        self._left_out, self._row_bytes = 0, shared.row_bytes
         if pads and _buffers.is_capturing(routing.device):
             plan, counts = self._drop_and_pad_plan(shared, routing, probs)
             # Only an unknown router can overflow this plan, and nobody would look at a flag.
@@ -119,7 +120,12 @@ class Manager:
         plan, self._plan = self._plan, None
         assert plan is not None, "combine came before dispatch"
         self.routing_map = self.token_probs = self.dispatched_probs = None
-        y = hybrid_ep.combine(hidden_states, plan)
+        columns = self._row_bytes // hidden_states.itemsize
+        if hidden_states.shape[1] <= columns:
+            y = hybrid_ep.combine(hidden_states, plan)
+        else:  # experts may return a wider type than they were given
+            parts = hidden_states.split(columns, 1)
+            y = torch.cat([hybrid_ep.combine(part, plan) for part in parts], 1)
         return torch.nn.functional.pad(y, (0, 0, 0, self._left_out)) if self._left_out else y
 
     def get_permuted_hidden_states_by_experts(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -136,3 +136,14 @@ def test_a_wrapped_group(me):
     ours = make_layer(me, "hybrid_ep")
     assert isinstance(ours.token_dispatcher.tp_ep_group, Forwarding)
     assert_close(train_step(me, ours)[1], train_step(me, theirs)[1])
+
+
+@pytest.mark.ranks(RANKS, backends=ONE_MOVER)
+def test_experts_that_return_a_wider_type(me):
+    # No other test has so many experts, so no earlier layer has built a wider buffer.
+    ours, theirs = make_twins(me, dtype=torch.bfloat16, num_moe_experts=20)
+    for layer in (ours, theirs):
+        layer.experts.register_forward_hook(lambda _, __, out: (out[0].float(), out[1]))
+    found, right = train_step(me, ours)[1], train_step(me, theirs)[1]
+    assert found["outputs"].dtype is torch.float32
+    assert_close(*({name: t.bfloat16() for name, t in each.items()} for each in (found, right)))
