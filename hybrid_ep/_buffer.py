@@ -223,6 +223,13 @@ class Buffer:
         config, group = self._exchange.config, enumerate(self._exchange.all_counters())
         return Report([read_stats(theirs, replace(config, rank=rank)) for rank, theirs in group])
 
+    def abort(self) -> None:
+        """Ends this rank's waits, on the device too, and tells its peers. Local, from any thread.
+
+        It is final: the buffer can only be closed.
+        """
+        self._exchange.abort()
+
     def close(self) -> None:
         """Frees the memory once this rank's queued work has run. Local, and may be repeated."""
         self._exchange.close()

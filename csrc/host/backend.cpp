@@ -1,4 +1,4 @@
-// The operations within a node. planning.cpp has the planner's.
+// The operations within a node. planning.cpp has the planner's steps.
 #include "host/backend.h"
 
 #include "host/interrupts.h"

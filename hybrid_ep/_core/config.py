@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .dtypes import row_types
+from .members import Members
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Config:
     ranks_per_node: int | None = None  # as asked for
     timeout: float = 600.0
     nodes: int = 1  # each is a run of `local_ranks` adjacent ranks
+    members: Members = field(default_factory=Members)
     row_types: tuple[torch.dtype, ...] = field(init=False)
     row_bytes: int = field(init=False)
 
@@ -30,6 +32,11 @@ class Config:
         # Every call checks its rows against these, and a device's type is slow to read.
         object.__setattr__(self, "row_types", row_types(self.device))
         object.__setattr__(self, "row_bytes", self.hidden_size * self.dtype.itemsize)
+
+    @property
+    def name(self) -> str:
+        """This rank, in a message."""
+        return self.members.name(self.rank)
 
     @property
     def local_ranks(self) -> int:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+ABORTED_TEXT = "This buffer was aborted. Close it, and build a new one."
+
 
 class HybridEPError(RuntimeError):
     """Something went wrong between ranks, or with the buffer's state."""
@@ -34,11 +36,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(listed) != 1)} {', '.join(map(str, listed))}"
 
 
-def disagreement(by_rank: Iterable[object]) -> str | None:
-    """'8 on ranks 0, 1; 4 on rank 2', or None if all have one value."""
-    holders: dict[object, list[int]] = {}
-    for rank, value in enumerate(by_rank):
-        holders.setdefault(value, []).append(rank)
-    if len(holders) < 2:
-        return None
-    return "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+def needs_absent(name: str) -> str:
+    """The end of a sentence about a rank whose peer has left the group."""
+    return (
+        f"needs {name}, which has exited or was interrupted, or has aborted its buffer. Its own "
+        "error says why."
+    )

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Iterable
 
 from .config import Config
-from .errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError, name_ranks
+from .errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError, needs_absent
 from .limits import MAX_LOCAL_RANKS
 from .signature import describe
 
@@ -50,27 +50,23 @@ class Status(ctypes.Structure):
 
     def error(self, config: Config) -> HybridEPError:
         """For a group of one node. Among several, a node's view is too narrow to lay blame."""
-        rank, timeout, operation = config.rank, config.timeout, describe(self.signature)
+        own, name, operation = config.name, config.members.name, describe(self.signature)
         if self.failure == TIMEOUT:
             missing = self.missing.ranks()
             if missing == [self.peer]:
-                return PeerTimeout(
-                    f"{operation}: rank {rank} needs rank {self.peer}, which has exited or was "
-                    "interrupted. Its own error says why.",
-                    missing,
-                )
+                return PeerTimeout(f"{operation}: {own} {needs_absent(name(self.peer))}", missing)
             waited = (
-                f"rank {rank} waited {timeout:g} s"
-                if self.peer == rank
-                else f"rank {rank} stopped because rank {self.peer} had given up waiting"
+                f"waited {config.timeout:g} s"
+                if self.peer == config.rank
+                else f"stopped because {name(self.peer)} had given up waiting"
             )
             return PeerTimeout(
-                f"{operation}: {waited} for {name_ranks(missing)}. Look there for a crash or a "
+                f"{operation}: {own} {waited} for {name(*missing)}. Look there for a crash or a "
                 "skipped call, or raise `timeout` if it is only slow.",
                 missing,
             )
         return self.mismatch(config) or HybridEPError(
-            f"{operation}: rank {rank} left the group in the middle of it."
+            f"{operation}: {own} left the group in the middle of it."
         )
 
     def mismatch(self, config: Config) -> RankMismatch | None:
@@ -80,16 +76,16 @@ class Status(ctypes.Structure):
             peer = self.peer * config.local_ranks + config.local_rank
         else:
             return None
-        rank, operation = config.rank, describe(self.signature)
+        own, other, operation = config.name, config.members.name(peer), describe(self.signature)
         if self.signature != self.peer_signature:
             return RankMismatch(
-                f"rank {rank} called {operation}, but rank {peer} called "
+                f"{own} called {operation}, but {other} called "
                 f"{describe(self.peer_signature)}. Every rank must make the same calls in the "
                 "same order, and agree on which inputs need gradients."
             )
         return RankMismatch(
-            f"{operation}: rank {rank} used the plan made in the buffer's step {self.plan}, but "
-            f"rank {peer} the one made in step {self.peer_plan}. Every rank must use its plans in "
+            f"{operation}: {own} used the plan made in the buffer's step {self.plan}, but "
+            f"{other} the one made in step {self.peer_plan}. Every rank must use its plans in "
             "the same order."
         )
 
@@ -107,14 +103,14 @@ class Misrouting(ctypes.Structure):
             raise RoutingError(f"{error} A static plan has dropped that route.")
         if routes:
             raise RoutingError(
-                f"rank {config.rank} routed a token to {routes} experts, and a static plan kept "
+                f"{config.name} routed a token to {routes} experts, and a static plan kept "
                 f"only the first {top_k}. Build the buffer with a larger top_k, or reserve() one."
             )
 
 
 def bad_id_error(rank: int, bad_id: int, config: Config) -> RoutingError:
     return RoutingError(
-        f"rank {rank} routed a token to expert {bad_id}, but ids must be from 0 to "
+        f"{config.members.name(rank)} routed a token to expert {bad_id}, but ids must be from 0 to "
         f"{config.num_experts - 1}, or -1 for no expert."
     )
 

@@ -7,6 +7,7 @@ over. Most are bound here without a wrapper, since every operation calls them.
 import contextlib
 import functools
 import operator
+import struct
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -70,6 +71,15 @@ def direct_apply(function: Any) -> Any:
 group_store: Callable[[dist.ProcessGroup], dist.Store] = _find(
     "distributed.distributed_c10d._get_process_group_store", lambda group: group.get_group_store()
 )
+
+# Two of `TCPStore`'s requests, from c10d/TCPStoreBackend.hpp: torch has no wait that can be called
+# off. The store answers the second with one byte, once the key is there.
+STORE_GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
+
+
+def store_wait_request(key: str) -> bytes:
+    encoded = f"/{key}".encode()
+    return struct.pack("=BQQ", 6, 1, len(encoded)) + encoded
 
 
 # Holds the stream for so many cycles. Only the tools need it, to make a rank or a kernel late.

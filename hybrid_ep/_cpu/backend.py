@@ -113,6 +113,9 @@ class CpuBackend:
     def leave(self, signature: int) -> None:
         self.barrier.leave(signature)
 
+    def leave_when_idle(self) -> None:
+        self.barrier.leave(0)
+
     def error(self) -> HybridEPError:
         return self.status.error(self._config)
 

@@ -1,6 +1,7 @@
 """Windows in host memory: a `memfd` has no name, so nothing can collide or leak."""
 
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -50,10 +51,10 @@ class SharedMemory:
         _libc.madvise(address, nbytes, mmap.MADV_DONTFORK)
 
     def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:
-        raise OSError("host memory has no fabric")
+        raise OSError(errno.ENOTSUP, "host memory has no fabric")
 
     def attach_from_fabric(self, address: int, nbytes: int, handle: bytes, /) -> None:
-        raise OSError("host memory has no fabric")
+        raise OSError(errno.ENOTSUP, "host memory has no fabric")
 
     def unmap(self, address: int, nbytes: int, /) -> None:
         _map(address, nbytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED)

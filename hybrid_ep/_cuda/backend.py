@@ -1,9 +1,11 @@
 """The CUDA back end. It allocates with torch, and csrc/host/backend.cpp does the rest."""
 
 import contextlib
+import errno
 import functools
 import math
 import os
+import platform
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -149,6 +151,14 @@ class CudaBackend:
         """Tells the node that this rank has broken off an operation."""
         self.native.break_off(self._stream_for(None), signature)
 
+    def leave_when_idle(self) -> None:
+        """From any thread, and on a stream that the caller's own work does not hold up."""
+        # After a CUDA fault, peers can only time out.
+        with contextlib.suppress(OSError, RuntimeError), torch.cuda.device(self._config.device):
+            self.drain()
+            self.native.break_off(torch.cuda.Stream(priority=-1).cuda_stream, 0)
+            self.wait_idle(math.inf)
+
     def error(self) -> HybridEPError:
         return self.status.error(self._config)
 
@@ -194,7 +204,7 @@ class CudaBackend:
         """After `complete_plan` of an exact plan: each round's tokens to and from each node."""
         return self._round_counts[: tables.layout.sizes.rounds.most].tolist()
 
-    # _Memory, and waiting for the device.
+    # Memory, and waiting for the device.
 
     @torch.inference_mode(False)
     def view(self, address: int, nbytes: int) -> Tensor:
@@ -306,13 +316,22 @@ class _Memory(_C.Memory):
         return _making_room(super().create, address, nbytes, shared)
 
     def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:
-        return _making_room(super().create_on_fabric, address, nbytes)
+        try:
+            return _making_room(super().create_on_fabric, address, nbytes)
+        except _C.CudaError as error:
+            # The driver refuses alike where IMEX has failed and where no fabric was ever built.
+            # NVLink joins hosts only on Arm machines, such as NVL72.
+            if platform.machine() == "aarch64":
+                raise
+            raise OSError(errno.ENOTSUP, str(error)) from error
 
 
 def _making_room(create: Callable[..., _Handle], *arguments: int) -> _Handle:
     try:
         return create(*arguments)
-    except _C.CudaError:
+    except _C.CudaError as error:
+        if "out of memory" not in str(error):
+            raise
         # Torch's cache may hold most of the GPU without using it.
         torch.cuda.empty_cache()
         return create(*arguments)

@@ -1,59 +1,75 @@
 """Building a buffer: agreeing on its config, finding its nodes, and starting its back end."""
 
+import contextlib
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch.distributed as dist
 
 from .._core.config import Config
-from .._core.errors import HybridEPError, PeerTimeout, disagreement
+from .._core.errors import HybridEPError, PeerTimeout
 from .._transport.rendezvous import Rendezvous
-from .._transport.topology import Nodes, find_nodes
+from .._transport.topology import Nodes, Survey
 from .._transport.windows import Windows
-from .backend import find_backend
+from .backend import Backend, find_backend
 from .exchange import Exchange
+
+_EQUAL = ("hidden_size", "num_experts", "dtype", "device", "ranks_per_node")
+_LARGEST = ("top_k", "max_tokens")
 
 
 def construct(group: dist.ProcessGroup | None, config: Config) -> tuple[Exchange, Nodes]:
     backend_type = find_backend(config.device)
     rendezvous = Rendezvous(group, config.timeout)
     try:
-        config = _agree(config, rendezvous)
-        memory = rendezvous.build(lambda: backend_type.open_memory(config.device))
-        nodes = find_nodes(memory, rendezvous, config.ranks_per_node)
-        config = replace(config, nodes=config.ranks // nodes.size)
-        backend = rendezvous.build(
-            lambda: backend_type(config, Windows(memory, nodes.size, fabric=nodes.fabric)),
-            undo=lambda backend: backend.windows.release(),
-        )
-        exchange = Exchange(config, rendezvous, backend)
+        exchange, nodes = _start(backend_type, config, rendezvous)
+        rendezvous.exit_barrier()
     except (ValueError, HybridEPError) as error:
         if not isinstance(error, PeerTimeout):
             rendezvous.exit_barrier()
         raise
-    rendezvous.exit_barrier()
+    except BaseException:
+        rendezvous.leave()
+        raise
+    finally:
+        rendezvous.hang_up()
     if nodes.is_slow and config.rank == 0:
         warnings.warn(f"hybrid-ep will be slow. {nodes.finding}", RuntimeWarning, stacklevel=3)
     return exchange, nodes
 
 
-def _agree(config: Config, rendezvous: Rendezvous) -> Config:
+def _start(
+    backend_type: type[Backend], config: Config, rendezvous: Rendezvous
+) -> tuple[Exchange, Nodes]:
     """Collective. Raises on every rank or on none."""
-    equal = {
-        "hidden_size": config.hidden_size,
-        "num_experts": config.num_experts,
-        "dtype": str(config.dtype),
-        "device": config.device.type,
-        "ranks_per_node": config.ranks_per_node,
-    }
-    largest = {"top_k": config.top_k, "max_tokens": config.max_tokens}
-    group = rendezvous.all_gather(equal | largest, "Buffer()")
-    for name in equal:
-        if found := disagreement(theirs[name] for theirs in group):
+    memory = rendezvous.build(lambda: backend_type.open_memory(config.device))
+    with contextlib.closing(Survey(memory, rendezvous, config.ranks_per_node)) as survey:
+        offer = rendezvous.build(survey.offer)
+        group = rendezvous.all_gather([_settings(config), offer], "Buffer()")
+        config = replace(config, members=rendezvous.members)
+        config = _agree(config, [settings for settings, _ in group])
+        nodes = survey.find_nodes([offer for _, offer in group])
+    config = replace(config, nodes=config.ranks // nodes.size)
+    backend = rendezvous.build(
+        lambda: backend_type(config, Windows(memory, nodes.size, fabric=nodes.fabric))
+    )
+    return Exchange(config, rendezvous, backend), nodes
+
+
+def _settings(config: Config) -> list[Any]:
+    in_words = {"dtype": str(config.dtype), "device": config.device.type}
+    return [in_words.get(name, getattr(config, name)) for name in _EQUAL + _LARGEST]
+
+
+def _agree(config: Config, group: list[list[Any]]) -> Config:
+    values = dict(zip(_EQUAL + _LARGEST, zip(*group, strict=True), strict=True))
+    for name in _EQUAL:
+        if found := config.members.disagreement(values[name]):
             raise ValueError(f"{name} must be the same on every rank, but is {found}.")
     if config.num_experts % config.ranks:
         raise ValueError(
             f"num_experts ({config.num_experts}) must be a multiple of the group's size "
             f"({config.ranks})."
         )
-    return replace(config, **{name: max(theirs[name] for theirs in group) for name in largest})
+    return replace(config, **{name: max(values[name]) for name in _LARGEST})

@@ -20,6 +20,7 @@ from .._core.status import Counters, bad_id_error
 from .._core.tables import Request, RequiredSize, Tables
 from .._transport.rail import Rail
 from .._transport.rendezvous import Rendezvous
+from .._transport.threads import Thread
 from .backend import Backend
 from .internode import Internode
 from .lifetime import Lifetime
@@ -27,6 +28,7 @@ from .state import BufferState, OperationScope
 from .zero_copy import ZeroCopyInput
 
 _GROWING = "plan (growing the buffer)"
+_ABORTING_SECONDS = 0.5
 
 # A compiled graph can hold a number, but no object.
 _BY_NUMBER: WeakValueDictionary[int, Exchange] = WeakValueDictionary()
@@ -57,6 +59,7 @@ class Exchange:
         self.rendezvous = rendezvous
         self.input: ZeroCopyInput | None = None
         self._counters_at_reset = Counters()
+        self._owes_goodbye = False
         self._lifetime = Lifetime(self, backend)
         try:
             layout = self._lay_out(config.max_tokens, config.top_k)
@@ -68,7 +71,7 @@ class Exchange:
         # Exact plans grow theirs as they need. Static plans keep to the last one reserved, so
         # that graphs agree whenever each rank captured its own.
         self.exact_layout, self.static_layouts = layout, [layout]
-        self.state = BufferState(config, backend.status, self._protocol)
+        self.state = BufferState(config, backend.status, self._protocol, rendezvous)
         self.number = next(_NUMBERS)
         _BY_NUMBER[self.number] = self
 
@@ -300,8 +303,26 @@ class Exchange:
                 self.rendezvous.exit_barrier()
         return [Counters.from_words(theirs) for theirs in group]
 
+    def abort(self) -> None:
+        if self.state.closed and not self._lifetime.is_ending():
+            return
+        self.state.abort()
+        self._owes_goodbye = self.config.ranks > 1
+        # Another thread may hold the lock, and the device may be stuck in the caller's own work.
+        thread = Thread("abort", self._say_goodbye)
+        thread.start()
+        thread.join(_ABORTING_SECONDS)
+
+    def _say_goodbye(self) -> None:
+        """After `abort`: tells the node's ranks, as a wait that was ended may already have."""
+        with self.state.lock:
+            if self._owes_goodbye and not (self.state.closed or self.state.suspended):
+                self.backend.leave_when_idle()
+            self._owes_goodbye = False
+
     def close(self) -> None:
         with self.state.lock:
+            self._say_goodbye()
             self.state.close()
             self.input = None
             self._lifetime.end()

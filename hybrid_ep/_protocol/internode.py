@@ -124,6 +124,9 @@ class Internode:
         self._rail.finish_all()
         self._backend.leave(signature)
 
+    def abort(self) -> None:
+        self._rail.abort()
+
     def error(self) -> HybridEPError:
         return self._rail.error()
 

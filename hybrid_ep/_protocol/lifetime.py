@@ -39,6 +39,10 @@ class Lifetime:
         """The windows stay mapped for as long as this view of them is alive."""
         self._view = None if storage is None else weakref.ref(storage)
 
+    def is_ending(self) -> bool:
+        """After `end` has been called: whether it has yet to finish, in this process."""
+        return self._live_backend() is not None
+
     def end(self) -> None:
         """If a wait is interrupted, nothing has been freed, and it may be called again."""
         if not (backend := self._live_backend()):

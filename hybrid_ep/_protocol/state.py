@@ -15,9 +15,10 @@ from torch.overrides import has_torch_function
 
 from .._core import torch_private
 from .._core.config import Config
-from .._core.errors import CaptureError, HybridEPError, PeerTimeout, RankMismatch
+from .._core.errors import ABORTED_TEXT, CaptureError, HybridEPError, PeerTimeout, RankMismatch
 from .._core.signature import Operation, describe
 from .._core.status import Status
+from .._transport.rendezvous import Rendezvous
 from .backend import Backend
 from .internode import Internode
 
@@ -25,7 +26,9 @@ _RANGE_NAMES = {operation: f"hybrid_ep::{operation.name.lower()}" for operation 
 
 
 class BufferState:
-    def __init__(self, config: Config, status: Status, protocol: Backend | Internode) -> None:
+    def __init__(
+        self, config: Config, status: Status, protocol: Backend | Internode, rendezvous: Rendezvous
+    ) -> None:
         self.lock = threading.RLock()
         self.on_gpu = config.device.type == "cuda"
         self.suspended = False
@@ -34,6 +37,7 @@ class BufferState:
         self._config = config
         self._status = status
         self._protocol = protocol
+        self._rendezvous = rendezvous
 
     def close(self) -> None:
         self.closed = "This buffer is closed."
@@ -41,6 +45,14 @@ class BufferState:
     def close_in_child(self) -> None:
         self.lock = threading.RLock()
         self.closed = "This buffer belongs to the process that this one was forked from."
+
+    def abort(self) -> None:
+        """From any thread, without the lock. Ends this rank's waits."""
+        self._final_error = HybridEPError(ABORTED_TEXT)
+        if isinstance(self._protocol, Internode):
+            self._protocol.abort()
+        self._status.abort = 1
+        self._rendezvous.leave()
 
     def raise_if_unusable(self) -> None:
         if self.closed or self._final_error or self._status.failure or self.suspended:
@@ -50,10 +62,13 @@ class BufferState:
     def raise_if_broken(self) -> None:
         if self.closed:
             raise HybridEPError(self.closed)
+        if self._final_error is None and self._status.failure:
+            error = self._protocol.error()
+            # Peers may be waiting on the host, where the barrier's news does not reach them.
+            self._rendezvous.leave(error.ranks if isinstance(error, PeerTimeout) else None)
+            self._final_error = self._final_error or error
         if self._final_error is not None:
             raise copy.copy(self._final_error)
-        if self._status.failure:
-            raise self._protocol.error()
 
     @contextlib.contextmanager
     def host_barrier(self, name: str, signature: int = 0) -> Iterator[None]:
@@ -71,19 +86,24 @@ class BufferState:
             if signature:
                 self.break_off(signature, error)
             raise
+        finally:
+            self._rendezvous.hang_up()
 
     def break_off(self, signature: int, cause: BaseException) -> None:
         """An exception has ended an operation half way, and peers may be waiting for the rest."""
         if self._config.ranks > 1 and not (self._status.failure or isinstance(cause, CaptureError)):
             self._out_of_step(describe(signature), cause)
             self._protocol.leave(signature)
+            # The leaving is queued behind the operation's own wait, which may never be answered.
+            self._status.abort = 1
 
     def _out_of_step(self, name: str, cause: BaseException) -> None:
         if self._config.ranks > 1:
             self._final_error = HybridEPError(
-                f"{name} was interrupted by {cause!r}, which left rank {self._config.rank} out "
-                "of step with its peers. Build a new buffer."
+                f"{name} was interrupted by {cause!r}, which left {self._config.name} out of "
+                "step with its peers. Build a new buffer."
             )
+            self._rendezvous.leave()
 
 
 class OperationScope:

@@ -2,67 +2,73 @@
 
 import contextlib
 import time
-from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from .._core.config import Config
+from .diagnosis import Diagnosis
 from .engines import Engine, GlooEngine, NcclEngine
 from .rendezvous import Rendezvous
+from .store import call
 from .threads import Thread
 
-_BROKEN = "could not connect"
+_DURING = "Buffer()"
+# The meeting outlasts the attempts, so that nobody blames a rank that was waiting for another.
+_MEETING_SECONDS = 3.0
 _ABORT_SECONDS = 30.0
 _ENDING_SECONDS = 1.0
 
 
-def connect(config: Config, rendezvous: Rendezvous, source: Tensor, target: Tensor) -> Engine:
+def connect(
+    config: Config, rendezvous: Rendezvous, diagnosis: Diagnosis, source: Tensor, target: Tensor
+) -> Engine:
     """Collective. Raises on every rank or on none."""
-    store = rendezvous.store
+    store, deadline = rendezvous.store, time.monotonic() + config.timeout
     assert store is not None
     engine_type = NcclEngine if config.device.type == "cuda" else GlooEngine
-    engine: Engine = rendezvous.build(
-        lambda: engine_type(dist.PrefixStore(f"rail/{config.local_rank}", _clone(store)), config)
-    )
     # Words, not the exception: its traceback would keep the communicator alive in a cycle.
     errors: list[str] = []
+    engine: Engine | None = None
 
     def attempt() -> None:
+        assert engine is not None
         try:
             engine.connect(source, target)
         except Exception as error:
             errors.append(str(error) or type(error).__name__)
 
     thread = Thread("connect", attempt)
+    # An engine that waits for a peer's key holds up every other user of its connection.
+    rail = store.part(f"rail/{config.local_rank}")
+    with rendezvous.using_store(_DURING):
+        keys = call(lambda: rail.reconnected(config.timeout).keys, deadline)
     try:
-        thread.start()
-        in_time = _await(thread, store, config.timeout)
+        try:
+            engine = engine_type(keys, config)
+        except RuntimeError as error:
+            errors.append(str(error))
+        else:
+            thread.start()
+        while thread.is_alive() and not (errors or diagnosis.is_aborted):
+            if time.monotonic() > deadline:
+                errors.append(f"no connection within {config.timeout:g} s")
+            thread.join(0.05)
         problem = None
-        if errors or not in_time:
-            store.set(_BROKEN, "")
-            cause = errors[0] if errors else f"no connection within {config.timeout:g} s"
+        if errors:
+            diagnosis.abort(None)  # which ends the others' attempts
             problem = (
-                f"rank {config.rank} could not connect to the other nodes ({cause}). Check "
+                f"{config.name} could not connect to the other nodes ({errors[0]}). Check "
                 "NCCL_SOCKET_IFNAME and NCCL_IB_HCA, or on the CPU GLOO_SOCKET_IFNAME."
             )
-        rendezvous.all_gather_status(problem, "Buffer()")
+        patience = max(0.0, deadline - time.monotonic()) + _MEETING_SECONDS
+        rendezvous.all_gather(None, _DURING, problem=problem, timeout=patience)
     except BaseException:
-        _abort(engine)
-        thread.join(_ENDING_SECONDS)
+        if engine is not None:
+            _abort(engine)
+            thread.join(_ENDING_SECONDS)
         raise
+    assert engine is not None
     return engine
-
-
-def _await(attempt: Thread, store: dist.Store, timeout: float) -> bool:
-    """Until it has ended or another rank's has failed. False if the time ran out first."""
-    deadline = time.monotonic() + timeout
-    attempt.join(0.1)
-    while attempt.is_alive() and not store.check([_BROKEN]):
-        if time.monotonic() > deadline:
-            return False
-        attempt.join(0.1)
-    return True
 
 
 def _abort(engine: Engine) -> None:
@@ -76,12 +82,3 @@ def _abort(engine: Engine) -> None:
     thread = Thread("abort", abort)
     thread.start()
     thread.join(_ABORT_SECONDS)
-
-
-def _clone(store: Any) -> Any:
-    """An engine that waits for a peer's key blocks every other user of its connection. Before
-    torch 2.8 there is no second one to be had, and that lasts until the store's own timeout."""
-    try:
-        return store.clone()
-    except (AttributeError, RuntimeError):
-        return store

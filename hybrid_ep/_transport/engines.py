@@ -44,13 +44,13 @@ class Engine(Protocol):
 
 class GlooEngine:
     def __init__(self, store: dist.Store, config: Config) -> None:
-        self._store = store
+        self._store: Any = _GatheredStore(store, config.nodes)
         self._config = config
         self._group: Any = None
 
     def connect(self, source: Tensor, target: Tensor) -> None:
-        config = self._config
-        self._group = dist.ProcessGroupGloo(self._store, config.node, config.nodes, _NEVER)
+        config, store = self._config, self._store
+        self._group = dist.ProcessGroupGloo(store, config.node, config.nodes, _NEVER)
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         if (group := self._group) is None:
@@ -82,7 +82,37 @@ class GlooEngine:
         self.close()
 
     def close(self) -> None:
-        self._group = None
+        self._group = self._store = None
+
+
+class _GatheredStore(dist.Store):
+    """Every rank of gloo sets a key, and then asks for each peer's, one by one. Through this, they
+    all come in one answer."""
+
+    def __init__(self, store: Any, ranks: int) -> None:
+        super().__init__()
+        self._store, self._ranks, self._sets, self._answers = store, ranks, 0, 0
+        self._values: dict[str, str] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._sets += 1
+        log = f"log/{self._sets}"
+        self._store.append(log, f"{key} {value.hex()} ")
+        if self._store.add(f"count/{self._sets}", 1) == self._ranks:
+            self._store.set(f"all/{self._sets}", self._store.get(log))
+
+    def get(self, key: str) -> bytes:
+        while key not in self._values:
+            self._answers += 1
+            words = self._store.get(f"all/{self._answers}").decode().split()
+            self._values |= zip(words[::2], words[1::2], strict=True)
+        return bytes.fromhex(self._values[key])
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """`get` waits."""
+
+    def clone(self) -> dist.Store:
+        return self
 
 
 class NcclEngine:

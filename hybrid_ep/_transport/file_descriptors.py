@@ -6,6 +6,7 @@ who is listening, and *takes* one only with the secret that it published in the 
 """
 
 import contextlib
+import errno
 import hmac
 import os
 import secrets
@@ -22,6 +23,7 @@ from .threads import Thread
 _MESSAGE = struct.Struct("32si")  # the receiver's secret, the sender's rank
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
 _MOST_SILENT = 64  # connections that are kept open at once
+_FEW = 8  # more descriptors than any one step opens and closes again
 
 
 class Address(TypedDict):
@@ -44,20 +46,27 @@ class Inbox:
             pid=os.getpid(),
             pid_namespace=_pid_namespace(),
         )
+        self.is_starved = False  # the process had no descriptor to take one with
         self._descriptors: dict[int, int] = {}
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind("\0" + self.address["name"])
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
         self._arrived = threading.Condition()
-        self._stop, self._stopped = socket.socketpair()
+        with contextlib.ExitStack() as undo:
+            self._listener = undo.enter_context(
+                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            )
+            self._listener.bind("\0" + self.address["name"])
+            self._listener.listen(socket.SOMAXCONN)
+            self._listener.setblocking(False)
+            self._stop, self._stopped = socket.socketpair()
+            undo.pop_all()
         self._thread = Thread("inbox", self._serve)
         self._thread.start()
 
     def collect(self, ranks: set[int], timeout: float) -> dict[int, int]:
         """The descriptors that came from `ranks` in time, by rank."""
         with self._arrived:
-            self._arrived.wait_for(lambda: ranks <= self._descriptors.keys(), min(timeout, 1e9))
+            self._arrived.wait_for(
+                lambda: self.is_starved or ranks <= self._descriptors.keys(), min(timeout, 1e9)
+            )
             return {rank: self._descriptors[rank] for rank in ranks & self._descriptors.keys()}
 
     def close(self) -> None:
@@ -71,7 +80,7 @@ class Inbox:
 
     def _serve(self) -> None:
         silent: list[socket.socket] = []
-        with selectors.DefaultSelector() as selector:
+        with selectors.PollSelector() as selector:
 
             def finish(connection: socket.socket) -> None:
                 selector.unregister(connection)
@@ -86,9 +95,14 @@ class Inbox:
             while self._stopped not in (ready := [key.fileobj for key, _ in selector.select()]):
                 for connection in [each for each in silent if each in ready]:
                     finish(connection)
-                with contextlib.suppress(OSError):
-                    silent.append(self._listener.accept()[0])
-                    selector.register(silent[-1], selectors.EVENT_READ)
+                try:
+                    if self._listener in ready:
+                        silent.append(self._listener.accept()[0])
+                        selector.register(silent[-1], selectors.EVENT_READ)
+                except OSError as error:
+                    if error.errno in (errno.EMFILE, errno.ENFILE):
+                        selector.unregister(self._listener)
+                        self._starve()
                 if len(silent) > _MOST_SILENT:
                     finish(silent[0])
             for connection in silent:
@@ -96,16 +110,34 @@ class Inbox:
 
     def _take(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        message, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE.size, 1)
-        if len(message) == _MESSAGE.size and descriptors:
+        message, descriptors, flags, _ = socket.recv_fds(connection, _MESSAGE.size, 1)
+        if len(message) == _MESSAGE.size:
             secret, rank = _MESSAGE.unpack(message)
             genuine = hmac.compare_digest(secret, self.address["secret"].encode())
             with self._arrived:
-                if genuine and rank not in self._descriptors:
+                if genuine and flags & socket.MSG_CTRUNC:
+                    self._starve()
+                elif genuine and descriptors and rank not in self._descriptors:
                     self._descriptors[rank] = descriptors.pop()
                     self._arrived.notify_all()
         for descriptor in descriptors:
             os.close(descriptor)
+
+    def _starve(self) -> None:
+        with self._arrived:
+            self.is_starved = True
+            self._arrived.notify_all()
+
+
+def are_short() -> bool:
+    """Whether this process is about to run out of file descriptors."""
+    with contextlib.ExitStack() as opened:
+        try:
+            for _ in range(_FEW):
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError:
+            return True
+    return False
 
 
 def give(descriptor: int, rank: int, address: Address, timeout: float) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from .._core.config import Config
@@ -25,10 +24,17 @@ class Rail:
         assert rendezvous.store is not None
         self._status = status
         self.handshakes_out, self.handshakes_in = handshakes.chunk(2)
-        self._engine = connect(config, rendezvous, self.handshakes_out, self.handshakes_in)
         self._unfinished: dict[int, Any] = {}
-        self._diagnosis = Diagnosis(config, dist.PrefixStore("diagnosis", rendezvous.store), status)
-        self._watchdog = Watchdog(config.timeout, status, self._engine, self._diagnosis)
+        self._diagnosis = diagnosis = Diagnosis(config, rendezvous.store.part("diagnosis"), status)
+        try:
+            self._engine = connect(
+                config, rendezvous, diagnosis, self.handshakes_out, self.handshakes_in
+            )
+        except BaseException:
+            diagnosis.close()
+            raise
+        self._watchdog = Watchdog(config.timeout, status, self._engine, diagnosis)
+        rendezvous.diagnose = lambda: diagnosis.verdict().ranks
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         """See `Engine`."""
@@ -62,6 +68,11 @@ class Rail:
     def leave(self) -> None:
         """Tells the group that this rank has broken off an operation."""
         self._diagnosis.leave()
+
+    def abort(self) -> None:
+        """As `leave`, from any thread, and with no more waiting for a verdict."""
+        self._diagnosis.leave()
+        self._diagnosis.stop_waiting()
 
     def close(self) -> None:
         self._watchdog.close()

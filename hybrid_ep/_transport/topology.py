@@ -2,16 +2,16 @@
 
 import contextlib
 import secrets
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from .._core.errors import name_ranks
 from .._core.limits import MAX_LOCAL_RANKS, MAX_NODES
-from .ipc import Memory, Sharing
+from .._core.members import Members
+from .ipc import Memory, Offer, Sharing
 from .rendezvous import Rendezvous
 
 _DURING = "Buffer()"
-_MARK_BYTES = 16
+_MARK_BYTES = 8
 
 
 class Nodes(NamedTuple):
@@ -23,32 +23,92 @@ class Nodes(NamedTuple):
     finding: str  # what was found, and why
 
 
-class _Trial(NamedTuple):
-    reach: list[set[int]]  # for each rank, those whose memory it could read
-    obstacle: str | None  # the first of any rank
+class _Sight(NamedTuple):
+    """What one rank's trial has shown."""
+
+    reach: list[int]  # the ranks whose memory it could read
+    refusal: str | None
+    unreachable: str | None
 
 
-def find_nodes(memory: Memory, rendezvous: Rendezvous, ranks_per_node: int | None) -> Nodes:
-    """Collective. Raises on every rank or on none."""
-    ranks = rendezvous.ranks
-    candidates = [_candidates(rank, ranks, ranks_per_node) for rank in range(ranks)]
-    best = largest_node(candidates)
-    trial, fabric = _Trial([set(theirs) for theirs in candidates], None), False
-    if best > 1:
-        trial = _try(memory, rendezvous, candidates[rendezvous.rank], fabric=False)
-    size = largest_node(trial.reach)
-    if size < best:
-        wider = _try(memory, rendezvous, candidates[rendezvous.rank], fabric=True)
-        if (wider_size := largest_node(wider.reach)) > size:
-            trial, fabric, size = wider, True, wider_size
-    if ranks // size > MAX_NODES:
-        raise ValueError(
-            f"The group is {ranks // size} nodes of {size}, past the limit of {MAX_NODES} nodes. "
-            f"{_describe(trial, size, slow=True)}"
+class Survey:
+    """Each rank writes a random mark in a small allocation, and looks for those of the others:
+    first by descriptor, and where that falls short over a fabric. A trial's offers travel with the
+    meeting before it, which saves the store one."""
+
+    def __init__(self, memory: Memory, rendezvous: Rendezvous, ranks_per_node: int | None) -> None:
+        self._memory = memory
+        self._rendezvous = rendezvous
+        self._ranks_per_node = ranks_per_node
+        self._candidates = _candidates(rendezvous.rank, rendezvous.ranks, ranks_per_node)
+        self._mark = secrets.token_hex(_MARK_BYTES)
+        self._cleanup = contextlib.ExitStack()
+
+    def offer(self) -> Any:
+        """What the others need from this rank."""
+        self._on_host = self._cleanup.enter_context(self._sharing(fabric=False))
+        self._on_fabric = self._cleanup.enter_context(self._sharing(fabric=True))
+        return [self._mark, self._offer(self._on_host)]
+
+    def find_nodes(self, group: list[Any]) -> Nodes:
+        """Collective, with every rank's `offer`. Raises on every rank or on none."""
+        meet, ranks = self._rendezvous.all_gather, self._rendezvous.ranks
+        on_host, on_fabric = self._on_host, self._on_fabric
+        marks, offers = map(list, zip(*group, strict=True))
+        given = on_host.give(offers)
+        on_host.attach(offers, meet(given, _DURING, problem=on_host.shortage))
+        own, offer = self._look(on_host, marks), Offer(None)
+        if len(own.reach) < len(self._candidates):
+            offer = self._offer(on_fabric)
+        is_broken = bool(offer.problem) and not on_fabric.has_no_fabric
+        group = meet([own, offer, is_broken], _DURING, problem=on_host.shortage)
+        sights, offers = [_Sight(*theirs[0]) for theirs in group], [theirs[1] for theirs in group]
+        size, fabric = largest_node([set(sight.reach) for sight in sights]), False
+        obstacles = [_first_obstacle(sights), next(filter(None, (o[1] for o in offers)), None)]
+        if any(handle for handle, _ in offers):
+            on_fabric.attach(offers, [])
+            wider = [_Sight(*theirs) for theirs in meet(self._look(on_fabric, marks), _DURING)]
+            obstacles[1] = _first_obstacle(wider)
+            if (wider_size := largest_node([set(sight.reach) for sight in wider])) > size:
+                sights, fabric, size, obstacles[0] = wider, True, wider_size, None
+        slow = size < min(ranks, self._ranks_per_node or 2) or any(
+            len(sight.reach) > size for sight in sights
         )
-    wanted = min(ranks, ranks_per_node or 2)
-    slow = size < wanted or any(len(reach) > size for reach in trial.reach)
-    return Nodes(size, fabric, slow, _describe(trial, size, slow))
+        finding = _describe(self._rendezvous.members, sights, size, slow, obstacles)
+        if ranks // size > MAX_NODES:
+            raise ValueError(
+                f"The group is {ranks // size} nodes of {size}, past the limit of {MAX_NODES} "
+                f"nodes. {finding}"
+            )
+        return Nodes(size, fabric, slow or any(theirs[2] for theirs in group), finding)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @contextlib.contextmanager
+    def _sharing(self, *, fabric: bool) -> Iterator[Sharing]:
+        memory, candidates, nbytes = self._memory, self._candidates, self._memory.granularity
+        base = memory.reserve(len(candidates) * nbytes)
+        addresses = {peer: base + index * nbytes for index, peer in enumerate(candidates)}
+        sharing = Sharing(memory, self._rendezvous, fabric, addresses, nbytes)
+        try:
+            yield sharing
+        finally:
+            sharing.close()
+            sharing.unmap()
+            memory.unreserve(base, len(candidates) * nbytes)
+
+    def _offer(self, sharing: Sharing) -> Offer:
+        is_alone = len(self._candidates) == 1
+        return Offer(None) if is_alone else sharing.offer(bytes.fromhex(self._mark))
+
+    def _look(self, sharing: Sharing, marks: list[str]) -> _Sight:
+        reach = {self._rendezvous.rank}
+        for peer in sharing.mapped:
+            with contextlib.suppress(OSError):
+                if self._memory.read(sharing.addresses[peer], _MARK_BYTES).hex() == marks[peer]:
+                    reach.add(peer)
+        return _Sight(sorted(reach), sharing.refusal, sharing.unreachable)
 
 
 def largest_node(reach: Sequence[Collection[int]]) -> int:
@@ -72,44 +132,26 @@ def _candidates(rank: int, ranks: int, ranks_per_node: int | None) -> range:
     return range(max(first, start), min(end, start + ranks_per_node))
 
 
-def _try(memory: Memory, rendezvous: Rendezvous, candidates: range, *, fabric: bool) -> _Trial:
-    """Each rank writes a random mark in a small allocation, and looks for those of the others."""
-    nbytes, mark = memory.granularity, secrets.token_bytes(_MARK_BYTES)
-
-    def unreserve(base: int) -> None:
-        memory.unreserve(base, len(candidates) * nbytes)
-
-    with contextlib.ExitStack() as cleanup:
-        base = rendezvous.build(lambda: memory.reserve(len(candidates) * nbytes), undo=unreserve)
-        cleanup.callback(unreserve, base)
-        addresses = {peer: base + index * nbytes for index, peer in enumerate(candidates)}
-        sharing = Sharing(memory, rendezvous, fabric, addresses, nbytes)
-        cleanup.callback(sharing.unmap)
-        sharing.run(mark, _DURING)
-        seen = []
-        for peer in sharing.mapped:
-            with contextlib.suppress(OSError):
-                seen.append([peer, memory.read(addresses[peer], _MARK_BYTES).hex()])
-        group = rendezvous.all_gather(
-            [mark.hex(), seen, next(iter(sharing.problems.values()), None)], _DURING
-        )
-    reach = [
-        {rank} | {peer for peer, found in seen if found == group[peer][0]}
-        for rank, (_, seen, _) in enumerate(group)
-    ]
-    return _Trial(reach, next((obstacle for _, _, obstacle in group if obstacle), None))
+def _first_obstacle(sights: list[_Sight]) -> str | None:
+    """That another host is out of reach is the least telling."""
+    reasons = [sight.refusal for sight in sights] + [sight.unreachable for sight in sights]
+    return next(filter(None, reasons), None)
 
 
-def _describe(trial: _Trial, size: int, slow: bool) -> str:
-    ranks = len(trial.reach)
-    sets = list(dict.fromkeys(name_ranks(reach) for reach in trial.reach if len(reach) > 1))
+def _describe(
+    members: Members, sights: list[_Sight], size: int, slow: bool, obstacles: list[str | None]
+) -> str:
+    reaches = dict.fromkeys(tuple(sight.reach) for sight in sights if len(sight.reach) > 1)
+    sets = [members.name(*reach) for reach in reaches]
     found = "No two ranks share memory."
     if sets:
         found = f"Memory is shared among {'; among '.join(sets[:4])}{'; ...' * (len(sets) > 4)}."
     if slow:
+        rule = "Nodes must be runs of adjacent ranks, all of one size, so" if sets else "So"
         found += (
-            f" Nodes must be runs of adjacent ranks, all of one size, so these {ranks} ranks work "
-            f"as {ranks // size} nodes of {size}, and more tokens than need be may cross the "
-            "network."
+            f" {rule} these {len(sights)} ranks work as {len(sights) // size} nodes of {size}, and "
+            "more tokens than need be may cross the network."
         )
-    return f"{found} The first obstacle: {trial.obstacle}" if trial.obstacle else found
+    for way, obstacle in zip(("within a host", "over a fabric"), obstacles, strict=True):
+        found += f" The first obstacle {way}: {obstacle}" if obstacle else ""
+    return found

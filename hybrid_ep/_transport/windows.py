@@ -66,7 +66,6 @@ class Windows:
         sharing = Sharing(self._memory, rendezvous, self._fabric, ends, extra)
         try:
             sharing.run(b"" if self.nbytes else self._header, during)
-            rendezvous.all_gather_status(next(iter(sharing.problems.values()), None), during)
         except BaseException:
             sharing.unmap()
             raise
@@ -86,13 +85,16 @@ class Windows:
         try:
             self.local.map()
         except HybridEPError as error:
-            problem = f"rank {rendezvous.rank} {error}"
+            problem = f"{rendezvous.name} {error}"
         try:
             rendezvous.all_gather_status(problem, "resume")
             self.grow(self._suspended_nbytes, rendezvous, "resume")
         except BaseException:
             self.local.unmap()
             raise
+
+    def write_header(self, local_rank: int, offset: int, data: bytes) -> None:
+        self._memory.write(self.address(local_rank, offset), data)
 
     def release(self) -> None:
         self._unmap(keep=0)

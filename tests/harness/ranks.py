@@ -32,6 +32,7 @@ from .hangs import end_with_stacks
 CASE_SECONDS = 540
 GRACE_SECONDS = 5  # for the other ranks, once one has failed
 USE_MPS = True
+PLACE = r"\(job ranks? [^)]+\)"  # what a message has beside ranks of the group
 
 
 @dataclass
@@ -191,10 +192,13 @@ class Ranks:
         self._wanted_mps = self._wants_mps()
         client = self._daemon.enter_context(mps.daemon()) if self._wanted_mps else None
         self._folder = tempfile.TemporaryDirectory()
-        self._workers = [
-            self._nursery.start(_serve, rank, self._folder.name, client, *self._arguments)
-            for rank in range(self._size)
-        ]
+        self._store = host_store()  # as torchrun does for its workers
+        arguments = (self._folder.name, self._store.port, client, *self._arguments)
+        self._workers = [self._nursery.start(_serve, r, *arguments) for r in range(self._size)]
+
+
+def host_store():
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
 def _keep_freed_memory():
@@ -212,7 +216,7 @@ def _become_mps_client(variables):
     os.environ |= variables
 
 
-def _serve(pipe, rank, folder, mps_client, world_size, device_type, prepare, nccl):
+def _serve(pipe, rank, folder, port, mps_client, world_size, device_type, prepare, nccl):
     faulthandler.enable(Path(folder, f"stacks {rank}").open("w"))  # noqa: SIM115
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
@@ -228,7 +232,7 @@ def _serve(pipe, rank, folder, mps_client, world_size, device_type, prepare, ncc
     # Fills new tensors with NaN, which shows up any row that is never written.
     torch.set_deterministic_debug_mode("warn")
     timeout = timedelta(seconds=CASE_SECONDS)
-    store = dist.FileStore(f"{folder}/store", world_size)
+    store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
     kind = "nccl" if nccl and device_type == "cuda" else "gloo"
     dist.init_process_group(kind, store=store, rank=rank, world_size=world_size, timeout=timeout)
     groups = {size: dist.new_group(range(size)) for size in range(1, world_size + 1)}

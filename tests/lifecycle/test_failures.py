@@ -10,6 +10,7 @@ import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 
 from ..cases import Case, Group, check_case
+from ..harness.ranks import PLACE
 
 ONE_MOVER = ["cpu", "cuda-tma"]
 
@@ -199,7 +200,9 @@ def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
         buffer.check()
 
     if me.rank != 1:
-        with pytest.raises(PeerTimeout, match="rank 1, which has exited or was interrupted"):
+        with pytest.raises(
+            PeerTimeout, match=rf"rank 1 {PLACE}, which has exited or was interrupted"
+        ):
             train()
         assert_final(buffer, plan, x, PeerTimeout, "rank 1")
     else:
@@ -217,7 +220,7 @@ def test_a_rank_that_missed_a_growth_never_reads_by_the_old_layout(me, interrupt
     routing = torch.zeros(12, 2, dtype=torch.int64, device=me.device)
     error, message = RankMismatch, "room for 12 tokens"
     if interrupted:
-        error, message = PeerTimeout, "rank 1, which has exited or was interrupted"
+        error, message = PeerTimeout, rf"rank 1 {PLACE}, which has exited or was interrupted"
     if me.rank == 1 and interrupted:
         me.patch(buffer._exchange, "_grow", lambda _: interrupt())
         with pytest.raises(KeyboardInterrupt):
@@ -237,7 +240,7 @@ def test_a_back_end_that_cannot_start_is_named_on_every_rank(me):
     if me.rank == 1:
         patch = me.cleanup.enter_context(pytest.MonkeyPatch.context())
         patch.setattr("hybrid_ep._cpu.memory.SharedMemory.reserve", refuse)
-    with pytest.raises(HybridEPError, match="rank 1 could not start: no address space"):
+    with pytest.raises(HybridEPError, match=rf"rank 1 {PLACE} could not start: no address space"):
         me.buffer()
 
 

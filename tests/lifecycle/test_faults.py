@@ -16,7 +16,7 @@ from hybrid_ep import HybridEPError
 from hybrid_ep._core.status import ABORTED
 
 from ..cases import MIXED, Case, Group, check_case, check_dispatch
-from ..harness.ranks import Ranks
+from ..harness.ranks import PLACE, Ranks
 from ..programs import run_python, run_ranks
 
 ONE_MOVER = ["cpu", "cuda-tma"]
@@ -131,7 +131,7 @@ def test_running_out_of_memory_names_the_size_on_every_rank_and_leaks_nothing(me
         before = held(), dict(ledger.mapped)
         ledger.limit = 2**21 if me.rank == 1 else 2**62
         with pytest.raises(
-            HybridEPError, match=rf"{during}.*rank 1 could not allocate [\d,]{{9,}} bytes"
+            HybridEPError, match=rf"{during}.*rank 1 {PLACE} could not allocate [\d,]{{9,}} bytes"
         ):
             call()
         ledger.limit = 2**62

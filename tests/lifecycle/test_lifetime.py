@@ -109,6 +109,8 @@ def test_a_buffer_can_be_collected_on_its_own_thread(me):
 
     me.meet()
     me.patch(threading.Condition, "wait", drop_and_wait)
+    if me.rank == 1:  # that thread takes a lock only once it has stopped listening
+        owner[0]._exchange._lifetime.rail._diagnosis._store.interrupt()
     deadline = time.monotonic() + 60
     while windows.nbytes or any(thread.is_alive() for thread in threads):
         assert time.monotonic() < deadline

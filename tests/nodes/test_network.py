@@ -1,6 +1,7 @@
 """What only several nodes have: rounds, communicators, and peers that never meet."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -12,11 +13,14 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
+from hybrid_ep._core.members import Members
 from hybrid_ep._transport import connect
 from hybrid_ep._transport.diagnosis import Answer, judge
 from hybrid_ep._transport.engines import GlooEngine, NcclEngine
+from hybrid_ep._transport.store import Store
 
 from ..cases import Case, Group, check_case
+from ..harness.ranks import PLACE
 from ..lifecycle.test_failures import assert_final, interrupt
 from ..programs import run_ranks
 
@@ -167,7 +171,7 @@ def test_a_stopped_rank_is_named_by_all(me):
         os.kill(os.getpid(), signal.SIGSTOP)
     try:
         assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
-        with pytest.raises(PeerTimeout, match=r"^dispatch.* rank 2, from which") as caught:
+        with pytest.raises(PeerTimeout, match=rf"^dispatch.* rank 2 {PLACE}, from which") as caught:
             buffer.check()
     finally:
         if me.rank == 0:
@@ -177,13 +181,9 @@ def test_a_stopped_rank_is_named_by_all(me):
 
 @pytest.mark.ranks("2x2", backends=["cpu"])
 def test_a_lost_store_is_still_a_timeout(me):
-    class Gone:
-        def __getattr__(self, _):
-            raise dist.DistNetworkError("connection reset")
-
     group, buffer = Group(Case(), me.size, me.nodes), me.impatient_buffer(2)
-    buffer._exchange._protocol._rail._diagnosis._store = Gone()
-    time.sleep(1.2)  # it is polled once a second
+    me.patch(Store, "reconnected", Mock(side_effect=dist.DistNetworkError("connection reset")))
+    buffer._exchange._protocol._rail._diagnosis._store.interrupt()
     check_case(me, Case(), buffer)
     if me.rank != 0:
         with pytest.raises(PeerTimeout, match="so is the group's store"):
@@ -233,7 +233,8 @@ def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
 @pytest.mark.slow
 def test_a_wrong_interface_is_named_at_once_through_a_store_over_tcp():
     output = run_ranks(2, "tests/programs/wrong_interface.py").stdout
-    assert output.count("rank 1 could not connect") == 2 and "nowhere0" in output
+    assert len(re.findall(rf"rank 1 {PLACE} could not connect", output)) == 2
+    assert "nowhere0" in output
 
 
 @pytest.mark.ranks("2x2", backends=["cpu"])
@@ -243,7 +244,9 @@ def test_a_network_that_cannot_connect_is_named_on_every_rank(me):
 
     if me.rank % 2:
         me.patch(GlooEngine, "connect", refuse)
-    with pytest.raises(HybridEPError, match=r"rank 1 could not connect .*no route to host"):
+    with pytest.raises(
+        HybridEPError, match=rf"rank 1 {PLACE} could not connect .*no route to host"
+    ):
         me.buffer()
 
 
@@ -307,9 +310,9 @@ IN, AWAY, EARLIER = Answer(5, True), Answer(4, False), Answer(4, True)
         ([IN, None, AWAY, IN], [1], "no answer"),
         ([IN, AWAY, EARLIER, AWAY], [1, 3], "gave up waiting"),
         ([IN, EARLIER], [1], "gave up waiting"),
-        ([IN, Answer(5, True, "link down")], [], "Rank 1: link down"),
+        ([IN, Answer(5, True, "link down")], [], "On rank 1: link down"),
     ],
 )
 def test_who_is_blamed(answers, ranks, text):
-    verdict = judge(answers)
+    verdict = judge(answers, Members())
     assert verdict.ranks == ranks and text in verdict.text

@@ -1,9 +1,12 @@
 """Finding the nodes, by trial. Here the ranks' memory refuses what real hosts would."""
 
 import os
+import re
 import warnings
+from unittest.mock import Mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from hybrid_ep._cpu.memory import SharedMemory
@@ -11,6 +14,7 @@ from hybrid_ep._transport import file_descriptors
 from hybrid_ep._transport.topology import largest_node
 
 from ..cases import Case, check_case
+from ..harness.ranks import PLACE
 
 CASE = Case(tokens=(40, 0, 7), top_k=(3,), pad_multiple=(4,))
 
@@ -57,7 +61,8 @@ def check_nodes(me, nodes, remark, **settings):
         assert me.nodes == nodes
         check_case(me, CASE, buffer)
     assert len(said) == (remark is not None and me.rank == 0)
-    assert all(remark in str(warning.message) for warning in said), said[0].message
+    for warning in said:
+        assert re.search(remark, re.sub(f" {PLACE}", "", str(warning.message))), warning.message
 
 
 @pytest.mark.ranks(8, backends=["cpu"])
@@ -86,6 +91,21 @@ def test_a_fabric_is_used_as_far_as_it_really_reaches(me, domains, nodes, outsid
     check_nodes(me, nodes, None)
 
 
+@pytest.mark.ranks(4, backends=["cpu"])
+def test_a_fabric_that_fails_is_named_beside_the_other_obstacle(me):
+    place_on_hosts(me, "aabb")
+    me.patch(SharedMemory, "create_on_fabric", Mock(side_effect=OSError("not permitted")))
+    check_nodes(me, 2, "within a host: .*cannot reach.*over a fabric: .*not permitted.*IMEX")
+
+
+@pytest.mark.ranks(4, backends=["cuda-tma"])
+def test_a_refused_fabric_leaves_torchs_cache_alone(me):
+    place_on_hosts(me, "aabb")
+    me.patch(torch.cuda, "empty_cache", emptied := Mock())
+    CASE.buffer(me)
+    emptied.assert_not_called()
+
+
 @pytest.mark.ranks(4, backends=["cuda-tma"])
 def test_two_hosts_with_whatever_fabric_the_card_has(me):
     place_on_hosts(me, "aabb")
@@ -96,8 +116,17 @@ def test_two_hosts_with_whatever_fabric_the_card_has(me):
 
 
 @pytest.mark.ranks(4, backends=["cpu"])
-@pytest.mark.parametrize(("without", "nodes"), [({0, 1, 2, 3}, 4), ({3}, 4)])
-def test_cards_without_peer_access(me, without, nodes):
+@pytest.mark.parametrize(
+    ("without", "visible", "cure"),
+    [
+        ({0, 1, 2, 3}, 4, "nvidia-smi topo"),
+        ({3}, 4, "nvidia-smi topo"),
+        ({0, 1, 2, 3}, 1, "only one GPU.*--gpus-per-task.*use --gpus-per-node"),
+    ],
+)
+def test_cards_without_peer_access(me, without, visible, cure):
+    me.patch(torch.cuda, "device_count", lambda: visible)
+    me.patch(os, "environ", {**os.environ, "CUDA_VISIBLE_DEVICES": ""})
     attach = SharedMemory.attach
 
     def attach_own(memory, address, nbytes, descriptor):
@@ -112,7 +141,7 @@ def test_cards_without_peer_access(me, without, nodes):
     creating = []
     me.patch(SharedMemory, "attach", attach_own)
     me.patch(SharedMemory, "create", lambda *arguments: create_own(*arguments)[0])
-    check_nodes(me, nodes, "peer access is not supported")
+    check_nodes(me, 4, f"peer access is not supported.*{cure}")
 
 
 @pytest.mark.ranks(6, backends=["cpu"])

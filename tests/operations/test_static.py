@@ -92,11 +92,11 @@ def test_a_bad_route_is_dropped_and_only_its_own_rank_hears(me, form):
     wrong = right.clone()
     if form is torch.bool:
         right[20], wrong[20] = torch.arange(len(right[20])) < 2, torch.arange(len(right[20])) < 4
-        message = f"rank {guilty} routed a token to 4 experts"
+        message = rf"rank {guilty} \(job rank {guilty} on .*\) routed a token to 4 experts"
     else:
         right[20, 0] = right[21, 1] = -1
         wrong[20, 0], wrong[21, 1] = 2**40, -2
-        message = f"rank {guilty} routed a token to expert {2**40}"
+        message = rf"rank {guilty} \(job rank {guilty} on .*\) routed a token to expert {2**40}"
     group.reroute()
     group.reference.overflowed[guilty] = True
     routing = wrong if me.rank == guilty else group.routings[me.rank]

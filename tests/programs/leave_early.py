@@ -45,6 +45,6 @@ if device == "cuda":
     # In one node, rank 0 had staged its tokens, and its window outlives it.
     rows, _ = hybrid_ep.dispatch(x, plan)
     assert rows.tolist() == [[1] * 8] * 8 if nodes == "1" else rows.isnan().all()
-    with pytest.raises(hybrid_ep.PeerTimeout, match="rank 0, which has exited"):
+    with pytest.raises(hybrid_ep.PeerTimeout, match=r"rank 0 \(job rank 0 .*which has exited"):
         buffer.plan(torch.ones(4, 1, dtype=torch.int64, device=device))
 print("rank 0 left while rank 1 was still away")

@@ -103,7 +103,7 @@ class Cluster:
 
     def gather(self, value: Any) -> list[Any]:
         """Collective: every rank's value. It goes through the store, so no kernel waits for it."""
-        return self._rendezvous.all_gather(value, "a step of the command")
+        return list(self._rendezvous.all_gather(value, "a step of the command"))
 
     def largest(self, value: float) -> float:
         """Collective: the largest of the ranks' values."""

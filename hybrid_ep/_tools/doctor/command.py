@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import Buffer, HybridEPError, PeerTimeout, dispatch
-from ..._core.errors import disagreement, name_ranks
+from ..._core.errors import name_ranks
 from ..._version import __version__, describe_build, has_extension
 from ..bench.cluster import Cluster
 from .stress import Stress, WrongResult
@@ -127,7 +127,7 @@ def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[
             timeout=arguments.timeout,
         )
     with buffer:
-        if found := disagreement(cluster.gather(versions)):
+        if found := buffer._exchange.config.members.disagreement(cluster.gather(versions)):
             raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
         hosts = cluster.gather(socket.gethostname())
         yield "Hosts", _describe_hosts(hosts)

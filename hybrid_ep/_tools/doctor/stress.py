@@ -66,8 +66,8 @@ class Stress:
             self.operations += step.operations
             pairs = zip(found, step.right(), strict=True)
             if not all(ours is not None and torch.equal(ours, right) for ours, right in pairs):
-                name, rank = kind.__name__.replace("_", " "), self._rendezvous.rank
-                problem = problem or f"rank {rank}, {name}, near operation {self.operations:,}"
+                name, rank = kind.__name__.replace("_", " "), self._rendezvous.name
+                problem = problem or f"{rank}, {name}, near operation {self.operations:,}"
         group = self._rendezvous.all_gather([problem, stop], "the self-test")
         if problems := [problem for problem, _ in group if problem]:
             raise WrongResult(

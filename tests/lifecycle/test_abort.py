@@ -1,0 +1,153 @@
+"""`Buffer.abort`, and what else a restart within the process needs."""
+
+import ctypes
+import threading
+import time
+
+import pytest
+import torch
+
+import hybrid_ep
+from hybrid_ep import HybridEPError, PeerTimeout
+
+from ..cases import MIXED, Case, Group, check_case
+from ..harness.ranks import PLACE
+from .test_failures import assert_final
+from .test_faults import held
+
+ONE_MOVER = ["cpu", "cuda-tma"]
+NEVER = 10_000  # a timeout that outlasts the test
+
+
+def once_waiting(me, action):
+    timer = threading.Timer(0.3, action)
+    timer.start()
+    me.cleanup.callback(timer.join)
+
+
+def synchronize(me):
+    if me.device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+@pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
+@pytest.mark.parametrize("waiting_in", ["plan", "dispatch", "combine", "report", "nothing"])
+def test_abort_ends_a_wait_and_the_peers_hear_who_did_it(me, waiting_in):
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    buffer.check()
+    me.meet()
+
+    def call():
+        if waiting_in == "report":
+            buffer.report()
+        elif waiting_in == "dispatch":
+            assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+        elif waiting_in == "combine":
+            assert hybrid_ep.combine(x.new_ones(plan.num_rows, 64), plan).isnan().all()
+        else:
+            group.plan(me, buffer)
+        buffer.check()
+
+    if me.rank == 1:
+        buffer.abort() if waiting_in == "nothing" else once_waiting(me, buffer.abort)
+        with pytest.raises(HybridEPError, match="was aborted"):
+            call()
+        synchronize(me)
+        me.meet()
+        assert_final(buffer, plan, x, HybridEPError, "was aborted")
+    else:
+        me.meet()
+        with pytest.raises(PeerTimeout, match=f"rank 1 {PLACE}.*aborted its buffer") as caught:
+            for _ in range(2):  # the first may find all that it needs
+                call()
+        assert caught.value.ranks == [1]
+    me.meet()
+    check_case(me, Case())
+
+
+@pytest.mark.ranks(3, "2x2", backends=ONE_MOVER)
+@pytest.mark.parametrize("waiting_in", ["plan", "report", "resume"])
+def test_peers_that_are_already_waiting_hear_of_an_abort(me, waiting_in):
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
+    if waiting_in == "resume":
+        buffer.suspend()
+    if me.rank == 1:
+        time.sleep(0.3)
+        buffer.abort()
+        buffer.close()
+    else:
+        with pytest.raises(PeerTimeout) as caught:
+            group.plan(me, buffer) if waiting_in == "plan" else getattr(buffer, waiting_in)()
+        assert caught.value.ranks == [1]
+
+
+@pytest.mark.ranks(1, 2, "2x1", backends=ONE_MOVER)
+def test_abort_may_be_repeated_and_may_follow_close(me):
+    buffer = me.buffer()
+    group, plan = check_case(me, Case(), buffer)
+    me.meet()
+    buffer.abort()
+    buffer.abort()
+    assert buffer.stats().calls > 0
+    assert_final(buffer, plan, group.xs[me.rank].to(me.device), HybridEPError, "was aborted")
+    buffer.abort()
+    with pytest.raises(HybridEPError, match="is closed"):
+        buffer.check()
+
+
+@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
+def test_aborted_buffers_leave_nothing_behind(me):
+    def count():
+        time.sleep(0.3)  # for the threads that tell the store
+        return held(), threading.active_count()
+
+    for turn in range(4):
+        with me.buffer(timeout=NEVER) as buffer:
+            check_case(me, Case(), buffer)
+            me.meet()
+            buffer.abort()
+        me.meet()
+        if turn == 0:
+            before = count()
+    deadline = time.monotonic() + 60
+    while (after := count()) > before and time.monotonic() < deadline:
+        pass
+    assert after <= before
+
+
+class Restart(BaseException):
+    """As nvidia-resiliency-ext raises in the main thread, from another."""
+
+
+@pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
+@pytest.mark.parametrize("waiting_in", ["plan", "report", "Buffer"])
+def test_an_asynchronous_exception_ends_a_wait_and_frees_the_device(me, waiting_in):
+    group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
+    calls = {"plan": lambda: group.plan(me, buffer), "report": buffer.report, "Buffer": me.buffer}
+    if me.rank == 0:
+        thread, error = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Restart)
+        once_waiting(me, lambda: ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error))
+        with pytest.raises(Restart):
+            calls[waiting_in]()
+        synchronize(me)
+    me.meet()
+    check_case(me, Case())
+
+
+@pytest.mark.ranks(2, "2x1", backends=["cuda-tma"])
+def test_abort_ends_the_replay_of_a_graph(me):
+    group, buffer = Group(Case(static=MIXED), me.size, me.nodes), me.buffer(timeout=NEVER)
+    routing, x = group.routings[me.rank].to(me.device), group.xs[me.rank].to(me.device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan = buffer.plan(routing, **group.options[me.rank])
+        y = hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+    graph.replay()
+    torch.cuda.synchronize()
+    me.meet()
+    if me.rank == 0:
+        graph.replay()
+        once_waiting(me, buffer.abort)
+        assert y.isnan().all()
+    me.meet()
+    del graph
