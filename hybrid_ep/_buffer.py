@@ -141,8 +141,8 @@ class Buffer:
         # Past the constructor's size, the place may hold an earlier plan's slots. In the other two
         # cases, nothing would notice a saved tensor being overwritten. So this one will be staged.
         if (
-            tokens > config.max_tokens
-            or torch.compiler.is_compiling()
+            torch.compiler.is_compiling()  # first, or the next line would be a guard of the graph
+            or tokens > config.max_tokens
             or not autograd_checks_versions()
         ):
             shape = (tokens, config.hidden_size)

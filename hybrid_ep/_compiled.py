@@ -10,17 +10,20 @@ from typing import Any, Sequence, TypeVar  # noqa: UP035 - the one that torch 2.
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.library import custom_op
+from torch.utils.checkpoint import CheckpointPolicy
 
 from . import _autograd
+from ._core import torch_private
 from ._core.layout import BLOCK_VALUES
 from ._core.signature import Operation
 from ._core.tables import Counts, Request, Tables
-from ._core.torch_private import keep_in_order
 from ._plan import Plan, make_plan
 from ._protocol.exchange import Exchange, find_exchange
 
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Packed = tuple[Tensor | None, int, list[int]]
 
 
@@ -29,7 +32,7 @@ def plan(buffer: object, exchange: Exchange, routing: Tensor, request: Request) 
         return _eagerly(make_plan, buffer, exchange, routing, request)
     length = exchange.backend.packed_length(request, exchange.static_layouts[request.reservation])
     sizes = [length, exchange.config.local_experts]
-    packed, *counts = _plan(routing, sizes, exchange.number, list(request))
+    packed, *counts = _plan(routing, sizes, _number(exchange), list(request))
     return Plan(buffer, exchange, request, Counts(*counts), None, packed)
 
 
@@ -71,16 +74,31 @@ def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Ten
 
 
 def _pack(plan: Plan) -> _Packed:
-    return plan._packed, plan._exchange.number, list(plan._request)
+    return plan._packed, _number(plan._exchange), list(plan._request)
 
 
+def _number(exchange: Exchange) -> int:
+    """The buffer's number as an input of the graph, so that one graph serves every buffer.
+
+    The compiler makes a constant of an integer attribute, but a symbol of an empty tensor's length.
+    Inductor records a CUDA graph for each value of its integer inputs, and so for each buffer. It
+    would not if the number were a tensor's contents, and would replay another buffer's kernels.
+    """
+    return exchange.number if _needs_constants() else exchange.number_as_size.shape[0]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _needs_constants() -> bool:
+    return torch_private.cuda_graphs_need_fixed_sizes()
+
+
+def _never_compiled(function: _Function) -> _Function:
+    disabled: _Function = torch.compiler.disable(function)
+    return disabled
+
+
+@_never_compiled
 def _eagerly(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    result: _Result = _call(function, *arguments)
-    return result
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
@@ -268,6 +286,27 @@ def _combine_backward(ctx: Any, y_grad: Tensor, _: Tensor) -> tuple[Any, ...]:
 _dispatch.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
 _combine.register_autograd(_combine_backward, setup_context=_save_combine)
 
+
+def _forbid_recomputation(mode: Any, operator: Any, *call: Any) -> Any:
+    """Traces a call, and marks its results to be saved, whatever a checkpoint around it asks for.
+
+    The compiler orders the forward pass's calls and the backward pass's, but has no place among the
+    latter for a repeat of a forward one. Ranks would each repeat it where their own graph needs it.
+    """
+    results = mode.__torch_dispatch__(operator, *call)
+    if (tracing := get_proxy_mode()) is not None:
+        # The call's node takes the token that orders it, and then the operator.
+        latest = reversed(tracing.tracer.graph.nodes)
+        ordered = next(node for node in latest if operator in node.args[1:2])
+        for node in (ordered, *ordered.users):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        if torch_private.activation_memory_budget() == 0:
+            ordered.meta["memory_budget"] = 1e-9  # at exactly zero, the marks are not read
+    return results
+
+
 # Ranks may compile different graphs, and must still make the same calls in the same order.
 for _operator in (_plan, _dispatch, _dispatch_weighted, _dispatch_quantized, _combine):
-    keep_in_order(_operator)
+    torch_private.keep_in_order(_operator)
+    torch_private.register_tracing_rule(_operator, _forbid_recomputation)
+torch_private.show_ordered_calls_to_policies()

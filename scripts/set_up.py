@@ -1,4 +1,4 @@
-"""Makes a virtual environment with this checkout installed, reusing this Python's torch."""
+"""Makes a virtual environment with this checkout installed, by default on this Python's torch."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import importlib.metadata
 import importlib.util
 import os
+import re
 import site
 import subprocess
 import sys
@@ -33,18 +34,29 @@ def create(folder: Path) -> Path:
     return python
 
 
-def install(python: Path) -> None:
+def pip(python: Path, *arguments: str) -> None:
     cpu_only = os.environ | {"HYBRID_EP_CPU_ONLY": "1"}  # `build` sees to the extension
+    if subprocess.call([python, "-m", "pip", "install", "--quiet", *arguments], env=cpu_only):
+        sys.exit(f"Set-up failed in: pip install {' '.join(arguments)}")
 
-    def pip(*arguments: str) -> None:
-        if subprocess.call([python, "-m", "pip", "install", "--quiet", *arguments], env=cpu_only):
-            sys.exit(f"Set-up failed in: pip install {' '.join(arguments)}")
 
+def install(python: Path) -> None:
     missing = [] if importlib.util.find_spec("torch") else [TORCH_IF_MISSING]
     print(f"Installing {missing[0]}." if missing else "Using the torch already here.", flush=True)
-    pip(*BUILD_TOOLS, *missing)
+    pip(python, *BUILD_TOOLS, *missing)
     print("Installing hybrid-ep and megatron-core.", flush=True)
-    pip("--no-build-isolation", "--editable", f"{ROOT}[megatron,test]")
+    pip(python, "--no-build-isolation", "--editable", f"{ROOT}[megatron,test]")
+
+
+def create_with_own_torch(folder: Path, end: str) -> None:
+    """With the oldest or the newest torch that we accept, and none of this Python's packages."""
+    oldest = re.findall(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[0]
+    python = folder / "bin" / "python"
+    if not python.exists():
+        venv.create(folder, symlinks=True, with_pip=True)
+    print(f"Installing the {end} torch in {folder}.", flush=True)
+    pip(python, "--upgrade", *BUILD_TOOLS, f"torch=={oldest}" if end == "oldest" else "torch")
+    pip(python, "--no-build-isolation", "--editable", f"{ROOT}[test]")
 
 
 def build() -> None:
@@ -72,8 +84,13 @@ def main() -> None:
     action.add_argument("--venv", type=Path, help="the environment's folder")
     action.add_argument("--build", action="store_true", help="only update the CUDA extension")
     action.add_argument("--requirements", metavar="EXTRA", help="only print what an extra needs")
+    parser.add_argument("--torch", choices=("oldest", "newest"), help="give --venv its own torch")
     options = parser.parse_args()
-    if options.venv:
+    if options.torch and not options.venv:
+        parser.error("--torch needs --venv")
+    if options.torch:
+        create_with_own_torch(options.venv, options.torch)
+    elif options.venv:
         install(create(options.venv))
     elif options.build:
         build()

@@ -1,23 +1,33 @@
 #!/usr/bin/env bash
 # Every test, and with a GPU all that needs one. Name stages to run only those.
-#   scripts/test_all.sh [cpu] [matrix] [sanitize] [soak] [demo] [bench]
+#   scripts/test_all.sh [cpu] [oldest] [newest] [matrix] [sanitize] [soak] [demo] [bench]
 # Options for pytest go in PYTEST_ADDOPTS.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 if (($# == 0)); then
   if "${PYTHON:-python3}" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
-    set -- cpu matrix sanitize soak demo bench
+    set -- cpu oldest newest matrix sanitize soak demo bench
   else
     echo "Torch finds no GPU, so only the CPU's tests run."
-    set -- cpu
+    set -- cpu oldest newest
   fi
 fi
+
+# Eager and compiled calls on one end of the range of torch, in an environment of its own.
+test_torch() {
+  local python=.venv-$1/bin/python
+  "${PYTHON:-python3}" scripts/set_up.py --venv ".venv-$1" --torch "$1" &&
+    "$python" -c "import torch; print('torch', torch.__version__)" &&
+    PARTS=cpu PYTHON=$python scripts/test.sh -m "not gpu and (compile or not slow)" \
+      tests/operations tests/package/test_torch_private.py
+}
 
 failed=()
 for stage; do
   case $stage in
     cpu) echo "== cpu" && PARTS=cpu scripts/test.sh -m "not gpu" ;;
+    oldest | newest) echo "== $stage" && test_torch "$stage" ;;
     *) scripts/test_gpu.sh "$stage" ;;
   esac || failed+=("$stage")
 done

@@ -102,3 +102,49 @@ def keep_in_order(custom_op: Any) -> None:
     from torch._higher_order_ops import effects
 
     effects._register_effectful_op(custom_op._opoverload, effects._EffectType.ORDERED)
+
+
+def register_tracing_rule(custom_op: Any, rule: Callable[..., Any]) -> None:
+    """`rule` stands in for the two dispatch modes under which the compiler marks an operator for
+    recomputation: that of a checkpoint's policy, and without a policy the tracer's own."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+    from torch.utils.checkpoint import _CachingTorchDispatchMode
+
+    for mode in (_CachingTorchDispatchMode, FunctionalTensorMode):
+        custom_op.register_torch_dispatch(mode, rule)
+
+
+def show_ordered_calls_to_policies() -> None:
+    """A graph that is not lowered, as under `aot_eager`, runs an ordered operator in a wrapper, for
+    which a selective checkpoint around the graph has no rule. This one takes the wrapper off."""
+    from torch._higher_order_ops.effects import with_effects
+    from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+    def unwrapped(mode: Any, token: Any, op: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        results = mode.__torch_dispatch__(op, (), args, kwargs)
+        return (token, *results) if isinstance(results, tuple) else (token, results)
+
+    for mode in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):
+        if mode not in with_effects.python_key_table:
+            with_effects.py_impl(mode)(unwrapped)
+
+
+def activation_memory_budget() -> float:
+    return torch._functorch.config.activation_memory_budget
+
+
+def empty_of_dynamic_length(length: int, device: torch.device) -> Tensor:
+    """A tensor with no memory, whose length a compiled graph takes as an input. It is marked as by
+    `maybe_mark_dynamic`, whose module takes seconds to import."""
+    with without_dispatch_modes(), torch.inference_mode(False):
+        tensor = torch.empty((length, 0), device=device)
+    vars(tensor).update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)
+    return tensor
+
+
+def cuda_graphs_need_fixed_sizes() -> bool:
+    """Whether the user has told inductor to capture no graph with a symbol, or only listed ones."""
+    from torch._inductor.config import triton
+
+    listed = getattr(triton, "cudagraph_capture_sizes", None)  # not in the oldest torch
+    return triton.cudagraph_skip_dynamic_graphs or listed is not None

@@ -18,6 +18,7 @@ from .._core.payload import Fp8, Payload, Reduction, Scaled, Weighted
 from .._core.signature import Operation, sign, sign_plan
 from .._core.status import Counters, bad_id_error
 from .._core.tables import Request, RequiredSize, Tables
+from .._core.torch_private import empty_of_dynamic_length
 from .._transport.rail import Rail
 from .._transport.rendezvous import Rendezvous
 from .._transport.threads import Thread
@@ -32,7 +33,7 @@ _ABORTING_SECONDS = 0.5
 
 # A compiled graph can hold a number, but no object.
 _BY_NUMBER: WeakValueDictionary[int, Exchange] = WeakValueDictionary()
-_NUMBERS = itertools.count()
+_NUMBERS = itertools.count(2)  # the compiler makes constants of the sizes 0 and 1
 
 
 def find_exchange(number: int) -> Exchange:
@@ -73,6 +74,7 @@ class Exchange:
         self.exact_layout, self.static_layouts = layout, [layout]
         self.state = BufferState(config, backend.status, self._protocol, rendezvous)
         self.number = next(_NUMBERS)
+        self.number_as_size = empty_of_dynamic_length(self.number, config.device)
         _BY_NUMBER[self.number] = self
 
     def plan(self, routing: Tensor, request: Request) -> Tables:
