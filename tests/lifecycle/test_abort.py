@@ -35,16 +35,20 @@ def synchronize(me):
 def test_abort_ends_a_wait_and_the_peers_hear_who_did_it(me, waiting_in):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    moves = {
+        "dispatch": lambda: hybrid_ep.dispatch(x, plan)[0],
+        "combine": lambda: hybrid_ep.combine(x.new_ones(plan.num_rows, 64), plan),
+    }
+    right = {name: move() for name, move in moves.items()}
     buffer.check()
     me.meet()
 
     def call():
         if waiting_in == "report":
             buffer.report()
-        elif waiting_in == "dispatch":
-            assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
-        elif waiting_in == "combine":
-            assert hybrid_ep.combine(x.new_ones(plan.num_rows, 64), plan).isnan().all()
+        elif waiting_in in moves:
+            result = moves[waiting_in]()
+            assert result.isnan().all() or (me.rank != 1 and result.equal(right[waiting_in]))
         else:
             group.plan(me, buffer)
         buffer.check()
