@@ -13,6 +13,7 @@ from ._cuda.tables import TableSpace
 STATUS_OFFSET: int
 MISROUTING_OFFSET: int
 COUNTERS_OFFSET: int
+HISTORY_OFFSET: int
 HANDSHAKES_OFFSET: int
 HANDSHAKE_BYTES: int
 MAX_LOCAL_RANKS: int
@@ -21,6 +22,7 @@ WINDOW_STRIDE: int
 HEADER_BYTES: int
 BLOCK_VALUES: int
 COUNTERS_BYTES: int
+HISTORY_BYTES: int
 STATUS_BYTES: int
 
 class CudaError(OSError): ...

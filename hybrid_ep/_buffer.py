@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,7 +15,7 @@ from ._core.limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
 from ._plan import Plan, make_plan
 from ._protocol.construction import construct
 from ._protocol.zero_copy import autograd_checks_versions
-from ._stats import Report, Stats, read_stats
+from ._stats import Report, Stats, make_report, read_stats
 
 _BY_NUMBER: WeakValueDictionary[int, Buffer] = WeakValueDictionary()
 
@@ -220,8 +219,7 @@ class Buffer:
 
     def report(self) -> Report:
         """Every rank's statistics, and who keeps the others waiting. Collective."""
-        config, group = self._exchange.config, enumerate(self._exchange.all_counters())
-        return Report([read_stats(theirs, replace(config, rank=rank)) for rank, theirs in group])
+        return make_report(self._exchange)
 
     def abort(self) -> None:
         """Ends this rank's waits, on the device too, and tells its peers. Local, from any thread.

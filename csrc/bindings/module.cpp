@@ -143,6 +143,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("STATUS_OFFSET") = offsetof(Pinned, status);
   module.attr("MISROUTING_OFFSET") = offsetof(Pinned, misrouting);
   module.attr("COUNTERS_OFFSET") = offsetof(WindowHeader, counters);
+  module.attr("HISTORY_OFFSET") = offsetof(WindowHeader, history);
   module.attr("HANDSHAKES_OFFSET") = offsetof(WindowHeader, handshakes);
   module.attr("HANDSHAKE_BYTES") = sizeof(Handshake);
   // What Python has too, since it runs without the extension. A test holds the two together.
@@ -151,6 +152,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("WINDOW_STRIDE") = kWindowStride;
   module.attr("HEADER_BYTES") = kHeaderBytes;
   module.attr("BLOCK_VALUES") = kBlockValues;
+  module.attr("HISTORY_BYTES") = sizeof(History);
   module.attr("COUNTERS_BYTES") = sizeof(Counters);
   module.attr("STATUS_BYTES") = sizeof(Status);
 

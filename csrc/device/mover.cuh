@@ -3,6 +3,7 @@
 // the compiler use the non-coherent load path.
 #pragma once
 
+#include "device/history.cuh"
 #include "device/probs.cuh"
 #include "device/ptx.cuh"
 #include "device/vector.cuh"
@@ -40,7 +41,7 @@ __device__ inline const char* source_address(const SumParams& p, int source) {
 }
 
 // Times a mover by its first thread, which stands for all since the work is spread evenly. It holds
-// no register meanwhile, and the only load that it waits for is that of `rows_received`.
+// no register meanwhile. A thread of another warp counts the call.
 class Stopwatch {
  public:
   __device__ explicit Stopwatch(const CounterUpdate& update) : update_(update) {
@@ -48,8 +49,10 @@ class Stopwatch {
     if (threadIdx.x == 0) atomicAdd(&update.counters->mover_ns, -static_cast<Counter>(now_ns()));
     if (threadIdx.x != blockDim.x / 2 || !update.calls) return;
     atomicAdd(&update.counters->calls, Counter{1});
-    if (update.rows_received)
-      atomicAdd(&update.counters->rows_received, static_cast<Counter>(*update.rows_received));
+    if (update.is_forward)
+      atomicAdd(&update.counters->rows_received, static_cast<Counter>(*update.rows));
+    if (update.history)
+      record_call(*update.history, *update.counters, update.rows, update.is_forward);
   }
 
   __device__ ~Stopwatch() {

@@ -1,6 +1,7 @@
 // The destination's first planning step: one block reads the senders' counts and lays out rows.
 #pragma once
 
+#include "device/history.cuh"
 #include "device/ptx.cuh"
 #include "device/warp.cuh"
 #include "kernels/barrier.h"
@@ -33,7 +34,7 @@ struct Totals {
   // Over the local experts.
   int num_rows;  // with padding, before a static plan's total capacity cuts it
   int padding;
-  int dropped;  // nonzero if any route was dropped
+  int dropped;  // routes that found no room
 };
 
 __device__ inline void write_host_count(const HostCounts& host_counts, int word, uint32_t value) {
@@ -114,7 +115,7 @@ __device__ inline void lay_out_experts(const CountParams& p, const int* counts, 
       const bool packed = row_layout.expert_capacity < 0;
       const int start = packed ? packed_start : expert * row_layout.expert_capacity;
       if (padded > real) atomicAdd(&totals.padding, padded - real);
-      if (real < wanted) atomicOr(&totals.dropped, 1);
+      if (real < wanted) atomicAdd(&totals.dropped, wanted - real);
       if (p.host_counts.words) write_host_count(p.host_counts, kHostCountsWords + expert, padded);
       p.tokens_per_expert[expert] = real;
       p.padded_tokens_per_expert[expert] = padded;
@@ -200,6 +201,8 @@ __device__ inline void count_rows(const CountParams& p, int* counts, const Hando
   bounds.idle[2] = first_unused + (is_static ? p.row_layout.num_rows - used : 0);
   bounds.idle[3] = used - totals.padding;
   atomicAdd(&p.counters->calls, Counter{1});
+  if (totals.dropped) atomicAdd(&p.counters->rows_dropped, static_cast<Counter>(totals.dropped));
+  if (p.history) record_call(*p.history, *p.counters);
 }
 
 // Replaces `count_rows` after a failure, since a static plan's caller goes on to use the counts.

@@ -39,7 +39,10 @@ Probs move_probs(Probs probs, ProbStep step, const Tensor& by_token, const Tenso
 Hop received_part(const Node& node, const PlanTables& t, int round) {
   Hop hop{};
   if (node.has_peers()) hop.check.failed = &node.header()->control.failed;
-  if (node.keeps_statistics) hop.check.update.counters = &node.header()->counters;
+  if (node.keeps_statistics) {
+    hop.check.update.counters = &node.header()->counters;
+    hop.check.update.history = node.history();
+  }
   hop.pulls = {t.pulls, reinterpret_cast<const Range*>(t.bounds.pulls + round), t.row_indices,
                t.tokens_received, 0};
   hop.pushes = {t.pushes, reinterpret_cast<const Range*>(t.bounds.pushes + round), t.row_indices,
@@ -214,7 +217,8 @@ void pull(const Hop& hop, const Payload& payload, const Launcher& launcher) {
   p.check = hop.last ? marking(hop.check, payload) : hop.check;
   if (hop.last && !payload.as<ScaleColumns>()) {
     p.check.update.calls = 1;
-    p.check.update.rows_received = payload.is_forward ? hop.real_rows : nullptr;
+    p.check.update.rows = hop.real_rows;
+    p.check.update.is_forward = payload.is_forward;
   }
   if (const auto* weighted = payload.as<Weighted>()) {
     return scatter_rows_weighted({p, payload.x.type(), weights_of(weighted->weights),

@@ -16,8 +16,9 @@ struct WindowHeader {
   Control control;
   Counters counters;
   Handshake handshakes[2 * kMaxNodes];  // one to each node, and then one from each
+  History history;
 };
-constexpr int64_t kHeaderBytes = 16384;
+constexpr int64_t kHeaderBytes = 40960;
 static_assert(sizeof(WindowHeader) <= kHeaderBytes);
 
 // The windows of a node, as one of its ranks sees them.
@@ -27,6 +28,7 @@ struct Node : Config {
 
   char* own_window() const { return windows + local_rank * kWindowStride; }
   WindowHeader* header() const { return reinterpret_cast<WindowHeader*>(own_window()); }
+  History* history() const { return has_peers() ? &header()->history : nullptr; }
 };
 
 // Bytes from one slot to the next in one node: whole 32-byte sectors, so that none is shared.

@@ -62,6 +62,7 @@ void Backend::complete_plan(PlanTables& tables, const Counts& counts, const Allo
   count.identity = tables.identity;
   count.bounds = tables.bounds;
   count.counters = &node.header()->counters;
+  count.history = node.history();
   if (tables.request.is_static()) {
     count.overflowed = counts.overflowed.as<bool>();
     count.misrouting = &pinned_->misrouting;

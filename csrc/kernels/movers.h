@@ -32,8 +32,10 @@ struct Places {
 // What a mover adds to the statistics, besides its time.
 struct CounterUpdate {
   Counters* counters;  // [1]; null to count nothing, not even the time
+  History* history;    // [1]; null for a lone rank
+  const int* rows;     // [1]: the real rows that a dispatch or a combine's backward pass brings
   int calls;
-  const int* rows_received;  // [1], or null
+  bool is_forward;  // a dispatch
 };
 
 // After a failed barrier, a mover fills the caller's results with poison and moves nothing.

@@ -211,6 +211,7 @@ struct CountParams {
   Misrouting* misrouting;             // out, [1], pinned; only for a static plan
   HostCounts host_counts;             // out
   Counters* counters;                 // [1]
+  History* history;                   // [1]; null for a lone rank
 };
 
 // `fill_tables` may be launched before the host knows the sizes. If they exceed the space that is

@@ -17,5 +17,5 @@ MAX_SCALES = 2**17  # for a token; a signature has 18 bits for them
 
 # Address space reserved for each rank's window.
 WINDOW_STRIDE = 2**36
-# The start of a window that holds the barrier's words and the counters, on either back end.
-HEADER_BYTES = 16384
+# The start of a window that holds the barrier's words and the statistics, on either back end.
+HEADER_BYTES = 40960

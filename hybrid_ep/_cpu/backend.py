@@ -17,7 +17,7 @@ from .._core.status import Misrouting, Status
 from .._core.tables import Request, RequiredSize, Tables
 from .._transport.windows import Windows
 from . import internode_planner
-from .barrier import CpuBarrier
+from .barrier import LONGEST_PAUSE, CpuBarrier
 from .layout import Handshake, Header, place
 from .memory import SharedMemory, view
 from .movers import CpuMovers
@@ -27,7 +27,8 @@ from .tables import CpuIndices
 
 
 class CpuBackend:
-    counters_offset = Header.counters.offset
+    counters_offset, history_offset = Header.counters.offset, Header.history.offset
+    wait_resolution = LONGEST_PAUSE
     registers_transfers, registered_nbytes = False, 0
 
     def __init__(self, config: Config, windows: Windows) -> None:

@@ -10,6 +10,7 @@ from .._transport.windows import Windows
 from .layout import Handshake, Header, Mailbox
 
 _TIMED_OUT, _LEFT = 1, 2  # `GaveUp`
+LONGEST_PAUSE = 2e-3  # seconds between two looks at the peers
 
 
 class CpuBarrier:
@@ -145,7 +146,7 @@ class CpuBarrier:
                 self.leave(signature)
                 return False
             time.sleep(pause)
-            pause = min(1.5 * pause, 2e-3)
+            pause = min(1.5 * pause, LONGEST_PAUSE)
 
     def _count_wait(self, missing: list[int]) -> None:
         """The time since the last look, when these were missing."""

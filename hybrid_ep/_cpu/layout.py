@@ -4,9 +4,10 @@ import ctypes
 from typing import NamedTuple
 
 from .._core.config import Config
+from .._core.counters import Counters, History
 from .._core.layout import WIDEST_PROB_BYTES, Layout, WindowSizes, round_up
 from .._core.limits import HEADER_BYTES, MAX_LOCAL_RANKS, MAX_NODES
-from .._core.status import Counters, RankSet
+from .._core.status import RankSet
 
 SUMMARY_WORDS = 6  # a `RequiredSize`, and the shape of the routes that are published behind it
 
@@ -40,7 +41,14 @@ class Header(ctypes.Structure):
         ("mailboxes", Mailbox * MAX_LOCAL_RANKS),
         ("counters", Counters),
         ("handshakes", Handshake * (2 * MAX_NODES)),
+        ("history", History),
     )
+
+    def count_call(self, rows: int | None = None, forward: bool = False) -> None:
+        """`rows` are the real ones of a dispatch or a combine's backward pass."""
+        self.counters.calls += 1
+        self.counters.rows_received += (rows or 0) * forward
+        self.history.record(self.counters, rows, forward)
 
 
 class Offsets(NamedTuple):

@@ -48,7 +48,7 @@ class CpuMovers:
         self._own = config.local_rank
         self._windows = windows
         self._status = status
-        self._counters = Header.from_address(windows.address(self._own)).counters
+        self._header = Header.from_address(windows.address(self._own))
 
     def announce(self, name: str) -> None:
         if self.before_step:
@@ -69,7 +69,9 @@ class CpuMovers:
                 return poison_results(payload)
             if this is None or this.number == 0:
                 zero_idle_rows(payload, tables.indices)
-                self._count_dispatch(tables, payload)
+            if (this is None or this.last) and not isinstance(payload.form, ScaleColumns):
+                real_rows = tables.num_rows - len(tables.indices.idle_rows)
+                self._header.count_call(real_rows, payload.is_forward)
             for local_rank in range(self._config.local_ranks):
                 sender = self._sender(local_rank, tables, this, payload)
                 # In one node, a rank's own tokens bypass the window.
@@ -102,7 +104,7 @@ class CpuMovers:
             own = self._sender(self._own, tables, this, rows)
             if this is None:
                 self._return_probs(tables, probs, self._parts(tables, None, rows))
-                self._counters.calls += 1
+                self._header.count_call()
             else:
                 y = _rows_in(own.tokens[: this.forwarded], rows)
                 used = used[this.number * sizes.rounds.span :][: this.forwarded]
@@ -114,7 +116,8 @@ class CpuMovers:
         with self._step("sum_nodes") as healthy:
             if not healthy:
                 return move.poison(y, probs)
-            self._counters.calls += this.last
+            if this.last:
+                self._header.count_call()
             parts, sums = self._parts(tables, this, y), move.new_sums(this.tokens, y)
             for tokens, _, rows, _ in parts:
                 assert isinstance(tokens, Tensor)
@@ -133,17 +136,11 @@ class CpuMovers:
     def _step(self, name: str) -> Iterator[bool]:
         """Times it, and hides it from autograd. Gives whether the buffer is still healthy."""
         self.announce(name)
-        start, counters = time.monotonic_ns(), self._counters
+        start, counters = time.monotonic_ns(), self._header.counters
         with torch.no_grad():
             yield not self._status.failure
         counters.stepped = time.monotonic_ns()
         counters.mover_ns += counters.stepped - start
-
-    def _count_dispatch(self, tables: Tables, payload: Payload) -> None:
-        if not isinstance(payload.form, ScaleColumns):
-            self._counters.calls += 1
-            real_rows = tables.num_rows - len(tables.indices.idle_rows)
-            self._counters.rows_received += real_rows * payload.is_forward
 
     def _return_probs(
         self, tables: Tables, probs: Tensor | None, parts: list[Part], clear: bool = True

@@ -52,7 +52,7 @@ class CpuPlanner:
             none = torch.zeros(config.local_experts, dtype=torch.int64, device="cpu")
             tables.counts = Counts(none, none.clone(), none.int(), none.any())
             return RequiredSize(0, 0, -1, 0)
-        self._header.counters.calls += 1
+        self._header.count_call()
         tables.indices.identity = self._header.epoch
         summaries = [self._summary(sender, layout).tolist() for sender in range(config.local_ranks)]
         arrivals = [self._arrivals(n, layout, *summary[4:]) for n, summary in enumerate(summaries)]
@@ -89,6 +89,7 @@ class CpuPlanner:
         indices.idle_rows = indices.zero_rows = idle.nonzero()[:, 0]
         if not is_static:
             return Counts(real, padded, ends.int(), None)
+        self._header.counters.rows_dropped += int((wanted - real).sum())
         if not request.zero_unused:
             owners = torch.searchsorted(ends[:-1], indices.idle_rows, right=True)
             indices.zero_rows = indices.idle_rows[indices.idle_rows < (starts + padded)[owners]]

@@ -57,7 +57,8 @@ class CudaBackend:
                 on_wait=lambda: None,  # entering Python raises what is pending, such as Ctrl-C
             )
         self.barrier = self.movers = native
-        self.counters_offset = _C.COUNTERS_OFFSET
+        self.counters_offset, self.history_offset = _C.COUNTERS_OFFSET, _C.HISTORY_OFFSET
+        self.wait_resolution = 0.0
         handshakes_nbytes = 2 * config.nodes * _C.HANDSHAKE_BYTES
         self.handshakes = range(_C.HANDSHAKES_OFFSET, _C.HANDSHAKES_OFFSET + handshakes_nbytes)
         self.status = Status.from_address(pinned.data_ptr() + _C.STATUS_OFFSET)

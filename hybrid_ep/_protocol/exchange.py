@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from .._core.config import Config
+from .._core.counters import Counters, History
 from .._core.errors import CaptureError, HybridEPError
 from .._core.layout import BLOCK_VALUES, SEND_BUFFER_BYTES, Layout, ceil_div, lay_out
 from .._core.limits import HEADER_BYTES
 from .._core.payload import Fp8, Payload, Reduction, Scaled, Weighted
 from .._core.signature import Operation, sign, sign_plan
-from .._core.status import Counters, bad_id_error
+from .._core.status import bad_id_error
 from .._core.tables import Request, RequiredSize, Tables
 from .._core.torch_private import empty_of_dynamic_length
 from .._transport.rail import Rail
-from .._transport.rendezvous import Rendezvous
+from .._transport.rendezvous import Rendezvous, Summarize
 from .._transport.threads import Thread
 from .backend import Backend
 from .internode import Internode
@@ -292,18 +295,25 @@ class Exchange:
         return self._read_counters().since(self._counters_at_reset)
 
     def reset_counters(self) -> None:
-        self.state.raise_if_unusable()
-        self._counters_at_reset = self._read_counters()
+        with self.state.lock:
+            self.state.raise_if_unusable()
+            self._counters_at_reset = self._read_counters()
+            start = History.since_reset.offset
+            zeros, offset = bytes(ctypes.sizeof(History) - start), self.backend.history_offset
+            self.backend.windows.write_header(self.config.local_rank, offset + start, zeros)
 
-    def all_counters(self) -> list[Counters]:
-        """Collective."""
+    def report(self, describe: Callable[[Counters, History], Any], summarize: Summarize) -> Any:
+        """Collective. What one rank makes of all the ranks' descriptions of their statistics."""
         with self.state.lock:
             self._finish_work("report")
-            own = self.counters().words()
+            history = History.from_buffer_copy(self._read_header(), self.backend.history_offset)
+            for sample in history.samples:
+                sample.waited_ns -= self._counters_at_reset.wait_ns
+            own = describe(self.counters(), history)
             with self.state.host_barrier("report"):
-                group = self.rendezvous.all_gather(own, "report")
+                summary = self.rendezvous.all_gather(own, "report", summarize=summarize)
                 self.rendezvous.exit_barrier()
-        return [Counters.from_words(theirs) for theirs in group]
+        return summary
 
     def abort(self) -> None:
         if self.state.closed and not self._lifetime.is_ending():
@@ -330,13 +340,15 @@ class Exchange:
             self._lifetime.end()
 
     def _read_counters(self) -> Counters:
+        return Counters.from_buffer_copy(self._read_header(), self.backend.counters_offset)
+
+    def _read_header(self) -> bytes:
         with self.state.lock:
             if self.state.closed:
                 raise HybridEPError(self.state.closed)
             self._refuse_capture("stats")
             self.backend.drain()
-            header = self.backend.windows.read_header(self.config.local_rank)
-        return Counters.from_buffer_copy(header, self.backend.counters_offset)
+            return self.backend.windows.read_header(self.config.local_rank)
 
     def _finish_work(self, name: str, whole_device: bool = False) -> None:
         self.state.raise_if_unusable()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hybrid_ep
-from hybrid_ep._core import config, dtypes, layout, limits, payload, status, tables
+from hybrid_ep._core import config, counters, dtypes, layout, limits, payload, status, tables
 from hybrid_ep._cpu.layout import Header
 
 extension = pytest.importorskip("hybrid_ep._C", reason="the extension is not built")
@@ -23,7 +23,8 @@ def test_python_mirrors_the_extension():
     assert extension.BLOCK_VALUES == layout.BLOCK_VALUES
     assert extension.WINDOW_STRIDE == limits.WINDOW_STRIDE
     assert ctypes.sizeof(Header) <= extension.HEADER_BYTES == limits.HEADER_BYTES
-    assert ctypes.sizeof(status.Counters) == extension.COUNTERS_BYTES
+    assert ctypes.sizeof(counters.Counters) == extension.COUNTERS_BYTES
+    assert ctypes.sizeof(counters.History) == extension.HISTORY_BYTES
     assert ctypes.sizeof(status.Status) == extension.STATUS_BYTES
 
 

@@ -1,5 +1,6 @@
 """Waiting apart from transfer, and who is named for it."""
 
+import socket
 import time
 
 import pytest
@@ -64,7 +65,9 @@ def test_the_report_names_a_rank_with_slow_experts(me, cause):
 
     stats = report.stats[me.rank]
     assert stats == buffer.stats() and report.slowest_rank == slow, str(report)
-    assert f"for rank {slow}." in str(report) and cause in str(report)
+    assert (report.slow_ranks, report.cause) == ([slow], cause), str(report)
+    assert f"for rank {slow} (job rank {slow} on {socket.gethostname()})." in str(report)
+    assert cause in str(report) and ("routing" in str(report)) == (cause == "routing")
     if me.rank != slow:
         assert stats.wait_seconds > 0.5 * steps * delay, str(report)
         node_size = me.size // me.nodes
@@ -95,6 +98,9 @@ def test_replays_are_counted(me):
     stats = report.stats[me.rank]
     assert (stats.calls, stats.rows_received) == (12, 4 * sum(group.reference.counts[me.rank]))
     assert report.slowest_rank == (1 if me.size > 1 else None), str(report)
+    assert (report.slow_ranks, report.cause) == (([1], "machine") if me.size > 1 else ([], None))
+    rows = [sum(counts) for counts in group.reference.counts]
+    assert report.imbalance == pytest.approx(max(rows) * me.size / sum(rows))
 
 
 @pytest.mark.ranks(2, backends=ONE_MOVER)
