@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from ._install import install
+from ._restarts import abort_with_nccl
 
 
 def main() -> None:
@@ -58,6 +59,7 @@ def main() -> None:
 
         # Before the stand-ins import Megatron, which looks for deep_ep only once.
         compat.install()
+        abort_with_nccl()
     if options.cpu:
         from . import _cpu_stand_ins
 

@@ -5,6 +5,10 @@ something that every rank knows.
 """
 
 import contextlib
+import itertools
+import queue
+import socket
+import threading
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,15 +18,34 @@ from torch import Tensor
 
 import hybrid_ep
 
+from ._restarts import close_aborted
+
+CLOCK = itertools.count()  # orders the building of layers and the checking of buffers
+
 
 class SharedBuffer:
     """Reserves what static plans need. Holding its group would keep both alive for good."""
 
     def __init__(
-        self, group: dist.ProcessGroup, tokens: Tensor, top_k: int, settings: dict[str, Any]
+        self,
+        group: dist.ProcessGroup,
+        place: int,
+        tokens: Tensor,
+        top_k: int,
+        settings: dict[str, Any],
     ) -> None:
+        """`place` tells it from the group's other buffers."""
         _refuse_capture(tokens.device)
-        self.settings = settings
+        close_aborted()
+        self.place, self.settings = place, settings
+        # Disjoint groups can share a store, and the buffers of one group always do.
+        store = dist.distributed_c10d._get_process_group_store(unwrapped(group))
+        first = dist.get_global_rank(unwrapped(group), 0)
+        self._store = dist.PrefixStore(f"megatron_integration/{first}/{place}", store)
+        # Counts that an earlier attempt left must not be read. Once the buffer is built, this one's
+        # number is there for any rank that needs it.
+        if group.rank() == 0:
+            self._add("attempt", 1)
         self.buffer = hybrid_ep.Buffer(
             group,
             hidden_size=tokens.shape[1],
@@ -33,11 +56,22 @@ class SharedBuffer:
         )
         self.row_bytes = tokens.shape[1] * tokens.itemsize
         self._ranks, self._static_plans = group.size(), 0
-        # Disjoint groups can share a store, and the buffers of one group always do.
-        store = dist.distributed_c10d._get_process_group_store(unwrapped(group))
-        prefix = f"megatron_integration/{dist.get_global_rank(unwrapped(group), 0)}"
-        number = store.add(f"{prefix}/buffers/{group.rank()}", 1)
-        self._store = dist.PrefixStore(f"{prefix}/{number}", store)
+        self._checked = next(CLOCK)
+
+    def serves(self, layer_built: int) -> bool:
+        """False if a new model finds the buffer broken on any rank. Collective, once a model."""
+        if layer_built < self._checked or is_capturing(self.buffer.device):
+            return True
+        self._checked = next(CLOCK)
+        try:
+            self.buffer.reserve()
+        except hybrid_ep.HybridEPError as error:
+            if "is suspended" in str(error):
+                raise
+            self.buffer.abort()
+            self.buffer.close()
+            return False
+        return True
 
     def reserve(self, *, tokens: int = 0, top_k: int = 0) -> None:
         """Every rank gives the same sizes, so no rank need ask the others when they fit."""
@@ -70,14 +104,33 @@ class SharedBuffer:
         self._static_plans += 1
         if len(routing) > buffer.max_tokens:
             _refuse_capture(buffer.device)
-            key = f"outgrown/{self._static_plans}"
-            self._store.add(key, 1)
+            key = f"{self._add('attempt', 0)}/outgrown/{self._static_plans}"
+            self._add(key, 1)
             truncated = buffer.plan(routing[: buffer.max_tokens], **options)
             buffer.check()
-            if self._store.add(key, 0) < self._ranks:
+            if self._add(key, 0) < self._ranks:
                 return truncated, buffer.max_tokens
             buffer.reserve(max_tokens=self._with_headroom(len(routing)))
         return buffer.plan(routing, **options), len(routing)
+
+    def _add(self, key: str, amount: int) -> int:
+        """On a thread, since the store's own call has no timeout and is deaf to Ctrl-C."""
+        store, answer = self._store, queue.SimpleQueue[int | None]()
+
+        def ask() -> None:
+            count = None
+            with contextlib.suppress(RuntimeError):
+                count = store.add(key, amount)
+            answer.put(count)
+
+        threading.Thread(target=ask, daemon=True).start()
+        with contextlib.suppress(queue.Empty):
+            if (count := answer.get(timeout=min(self.settings["timeout"], 1e6))) is not None:
+                return count
+        raise hybrid_ep.PeerTimeout(
+            f"Job rank {dist.get_rank()} on {socket.gethostname()} lost the group's store. Look "
+            "for a crash or a stall at the store's host, usually the first rank or its launcher."
+        )
 
     def _with_headroom(self, tokens: int) -> int:
         """So that a batch size that creeps upwards does not grow the buffer at every step."""
@@ -90,14 +143,20 @@ _BY_GROUP: WeakKeyDictionary[dist.ProcessGroup, list[SharedBuffer]] = WeakKeyDic
 
 
 def shared_buffer(
-    group: dist.ProcessGroup, tokens: Tensor, top_k: int, **settings: Any
+    group: dist.ProcessGroup, layer_built: int, tokens: Tensor, top_k: int, **settings: Any
 ) -> SharedBuffer:
-    """The group's first buffer with these settings that is wide enough. Collective, if new."""
+    """The group's first buffer with these settings that is wide enough. Collective, if new.
+
+    `layer_built` is from `CLOCK`.
+    """
     known = _BY_GROUP.setdefault(group, [])
-    for shared in known:
+    for shared in list(known):
         if shared.settings == settings and tokens.shape[1] * tokens.itemsize <= shared.row_bytes:
-            return shared
-    known.append(SharedBuffer(group, tokens, top_k, settings))
+            if shared.serves(layer_built):
+                return shared
+            known.remove(shared)
+    place = min(set(range(len(known) + 1)) - {shared.place for shared in known})
+    known.append(SharedBuffer(group, place, tokens, top_k, settings))
     return known[-1]
 
 

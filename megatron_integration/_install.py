@@ -16,7 +16,7 @@ from typing import Any
 
 from hybrid_ep import HybridEPError
 
-from . import _reports, _transformer_engine
+from . import _reports, _restarts, _transformer_engine
 
 _NAME = "hybrid_ep"
 _TRAINING = "megatron.training.training"
@@ -36,8 +36,8 @@ def install(
 
     Args:
         fp8_dispatch: Whether layers built from now on send their tokens as FP8.
-        report_every: Steps of `megatron.training` between logs of who keeps the others waiting,
-            or 0 for never.
+        report_every: Steps of `megatron.training` between summaries of who keeps the others
+            waiting, or 0 for never.
         timeout: Seconds that layers built from now on wait for a peer.
 
     None leaves an option as it is. At first they are off, never and 600.
@@ -66,6 +66,7 @@ def install(
 
     if report_every is not None and (training := training or sys.modules.get(_TRAINING)):
         _reports.report_every(report_every, training)
+    _restarts.abort_with_nccl()
     if fp8_dispatch is not None:
         HybridEPTokenDispatcher._fp8_dispatch = fp8_dispatch
     if timeout is not None:

@@ -35,6 +35,7 @@ class Manager:
         fp8: bool,
         timeout: float,
     ) -> None:
+        self._built = next(_buffers.CLOCK)
         self._fp8 = fp8
         self._timeout = timeout
         self._group = group
@@ -84,6 +85,7 @@ class Manager:
             probs = probs.gather(1, routing.long().clamp(0, self._num_experts - 1))
         shared = _buffers.shared_buffer(
             self._group,
+            self._built,
             hidden_states,
             self._top_k,
             num_experts=self._num_experts,

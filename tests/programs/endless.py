@@ -1,0 +1,84 @@
+"""A job of four ranks that does a bit of everything, checks each result, and waits to be killed."""
+
+import os
+import random
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import hybrid_ep
+from hybrid_ep._tools.bench.cluster import take_card
+
+RANKS = 4
+
+
+def take_device(rank, device):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(RANKS)}
+    if device == "cuda":
+        take_card()
+
+
+def join(rank, store):
+    patience = timedelta(seconds=120)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
+
+
+def build(group, device, nodes, timeout):
+    sizes = {"hidden_size": 16, "num_experts": RANKS, "top_k": 2, "max_tokens": 8}
+    options = {"device": device, "ranks_per_node": RANKS // nodes, "timeout": timeout}
+    return hybrid_ep.Buffer(group, **sizes, dtype=torch.float32, **options)
+
+
+def step(buffer, rank, number):
+    """Raises the buffer's error, or has given the right results."""
+    shared, own = random.Random(number), torch.Generator().manual_seed(RANKS * number + rank)
+    tokens = int(torch.randint(9 + 4 * (number % 16), (), generator=own))
+    ids = torch.rand(tokens, RANKS, generator=own).argsort()[:, :2].to(buffer.device)
+    x = torch.randint(9, (tokens, 16), generator=own).to(buffer.device).float().requires_grad_()
+    options = {}
+    if shared.random() < 0.3:
+        buffer.reserve(max_tokens=tokens)
+        options = {"capacity": RANKS * buffer.max_tokens}
+    plan = buffer.plan(ids, **options)
+    y = hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0] * (rank + 1), plan)
+    factor = (ids + 1).sum(1, keepdim=True)
+    assert y.isnan().all() or y.equal(x * factor), "a wrong row"
+    y.sum().backward()
+    assert x.grad.isnan().all() or (x.grad == factor).all(), "a wrong gradient"
+    buffer.check()
+    assert not (y.isnan().any() or x.grad.isnan().any()), "NaN, but no error"
+    if (extra := shared.random()) < 0.15:
+        buffer.report()
+    elif extra < 0.3:
+        buffer.suspend()
+        buffer.resume()
+
+
+def held(device):
+    """Descriptors, threads, shared mappings, and megabytes of the host and of the device."""
+    process = psutil.Process()
+    with open("/proc/self/maps") as maps:
+        shared = sum("memfd:" in line for line in maps)
+    free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
+    megabytes = process.memory_info().rss >> 20, (total - free) >> 20
+    return [process.num_fds(), process.num_threads(), shared, *megabytes]
+
+
+def host_store(context):
+    """In a process of its own, as under a launcher. Returns the process and the port."""
+    ours, theirs = context.Pipe()
+
+    def serve():
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        theirs.send(store.port)
+        theirs.recv()
+
+    process = context.Process(target=serve, daemon=True)
+    process.start()
+    return process, ours.recv()
+
+
+def connect(port, prefix):
+    return dist.PrefixStore(str(prefix), dist.TCPStore("127.0.0.1", port))
