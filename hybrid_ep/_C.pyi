@@ -12,6 +12,7 @@ from ._cuda.tables import TableSpace
 
 STATUS_OFFSET: int
 MISROUTING_OFFSET: int
+ABORTED_OFFSET: int
 COUNTERS_OFFSET: int
 HISTORY_OFFSET: int
 HANDSHAKES_OFFSET: int

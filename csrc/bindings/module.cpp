@@ -102,7 +102,7 @@ void bind_backend(py::module_& module) {
       .def("combine", &Backend::combine, stream, signature, tables, "reduction"_a, kUnlocked)
       .def("break_off", &Backend::break_off, stream, signature, kUnlocked)
       .def("is_capturing", &Backend::is_capturing, stream)
-      .def("idle", &Backend::idle)
+      .def("idle", &Backend::idle, kUnlocked)
       .def_property_readonly("was_captured", &Backend::was_captured)
       .def_property("tma", &Backend::tma, &Backend::set_tma)
       .def(
@@ -142,6 +142,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("pinned_bytes", &Pinned::bytes, "config"_a);
   module.attr("STATUS_OFFSET") = offsetof(Pinned, status);
   module.attr("MISROUTING_OFFSET") = offsetof(Pinned, misrouting);
+  module.attr("ABORTED_OFFSET") = offsetof(Control, aborted);
   module.attr("COUNTERS_OFFSET") = offsetof(WindowHeader, counters);
   module.attr("HISTORY_OFFSET") = offsetof(WindowHeader, history);
   module.attr("HANDSHAKES_OFFSET") = offsetof(WindowHeader, handshakes);

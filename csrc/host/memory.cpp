@@ -132,9 +132,13 @@ void Memory::copy(void* to, const void* from, size_t bytes) const {
   // On a stream of its own: the caller's may be waiting for a peer.
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  // An abort may come while another thread captures a graph.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
   cudaError_t status = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
   if (status == cudaSuccess) status = cudaStreamSynchronize(stream);
   cudaStreamDestroy(stream);
+  cudaThreadExchangeStreamCaptureMode(&mode);
   check(status, "cudaMemcpyAsync");
 }
 

@@ -109,6 +109,19 @@ __device__ void give_up_with(const BarrierParams& p, int failed_peer) {
   fail(p, kTimeout, failed_peer);
 }
 
+// Fails if a peer's host has aborted its buffer.
+__device__ bool hears_of_abort(const BarrierParams& p) {
+  Control& mine = control_of(p, p.local_rank);
+  const int peer =
+      find_peer(p, [&](Mailbox& box) { return load_acquire(&mine.aborted[&box - mine.from]) != 0; });
+  if (peer < 0) return false;
+  for (int word = 0; word < kRankWords && lane_id() == 0; ++word) {
+    p.status->missing[word] = uint32_t{word == peer / 32} << peer % 32;
+  }
+  fail(p, kTimeout, peer);
+  return true;
+}
+
 // In lane 0: whether Ctrl-C has come since the host's last call, or since `before` was first set.
 __device__ bool is_interrupted(const BarrierParams& p, uint64_t& before) {
   if (lane_id() != 0 || !p.status->interrupts) return false;
@@ -176,6 +189,7 @@ __device__ bool await(const BarrierParams& p, uint64_t Mailbox::* flag, uint64_t
         leave_group(p);
         return false;
       }
+      if (hears_of_abort(p)) return false;
       __nanosleep(2000);
     }
   }

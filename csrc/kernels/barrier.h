@@ -31,6 +31,9 @@ struct Control {
   uint64_t handshakes;  // how many this rank has sent: two for each operation
   uint32_t failed;      // final: from here on, kernels write NaN to results and nothing to windows
   Mailbox from[kMaxNodeSize];
+  // Set by a peer's host, by a copy, when it aborts its buffer. Its kernels may be held up, or may
+  // go on signalling for a while. So this ends any long wait, whoever that is for.
+  uint64_t aborted[kMaxNodeSize];
 };
 
 enum FailureKind : int64_t { kHealthy, kTimeout, kMismatch, kRailMismatch, kAborted };

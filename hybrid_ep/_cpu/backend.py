@@ -28,7 +28,7 @@ from .tables import CpuIndices
 
 class CpuBackend:
     counters_offset, history_offset = Header.counters.offset, Header.history.offset
-    wait_resolution = LONGEST_PAUSE
+    aborted_offset, wait_resolution = Header.aborted.offset, LONGEST_PAUSE
     registers_transfers, registered_nbytes = False, 0
 
     def __init__(self, config: Config, windows: Windows) -> None:
@@ -113,9 +113,6 @@ class CpuBackend:
 
     def leave(self, signature: int) -> None:
         self.barrier.leave(signature)
-
-    def leave_when_idle(self) -> None:
-        self.barrier.leave(0)
 
     def error(self) -> HybridEPError:
         return self.status.error(self._config)

@@ -145,6 +145,10 @@ class CpuBarrier:
             if self._status.abort:
                 self.leave(signature)
                 return False
+            if aborted := [peer for peer in self._inboxes if self._header.aborted[peer]]:
+                self._status.missing = RankSet.of(aborted[:1])
+                self._fail(TIMEOUT, aborted[0], signature)
+                return False
             time.sleep(pause)
             pause = min(1.5 * pause, LONGEST_PAUSE)
 

@@ -39,6 +39,7 @@ class Header(ctypes.Structure):
         ("epoch", ctypes.c_uint64),
         ("handshakes_sent", ctypes.c_uint64),
         ("mailboxes", Mailbox * MAX_LOCAL_RANKS),
+        ("aborted", ctypes.c_uint64 * MAX_LOCAL_RANKS),
         ("counters", Counters),
         ("handshakes", Handshake * (2 * MAX_NODES)),
         ("history", History),

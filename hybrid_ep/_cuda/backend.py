@@ -58,7 +58,7 @@ class CudaBackend:
             )
         self.barrier = self.movers = native
         self.counters_offset, self.history_offset = _C.COUNTERS_OFFSET, _C.HISTORY_OFFSET
-        self.wait_resolution = 0.0
+        self.aborted_offset, self.wait_resolution = _C.ABORTED_OFFSET, 0.0
         handshakes_nbytes = 2 * config.nodes * _C.HANDSHAKE_BYTES
         self.handshakes = range(_C.HANDSHAKES_OFFSET, _C.HANDSHAKES_OFFSET + handshakes_nbytes)
         self.status = Status.from_address(pinned.data_ptr() + _C.STATUS_OFFSET)
@@ -151,14 +151,6 @@ class CudaBackend:
     def leave(self, signature: int) -> None:
         """Tells the node that this rank has broken off an operation."""
         self.native.break_off(self._stream_for(None), signature)
-
-    def leave_when_idle(self) -> None:
-        """From any thread, and on a stream that the caller's own work does not hold up."""
-        # After a CUDA fault, peers can only time out.
-        with contextlib.suppress(OSError, RuntimeError), torch.cuda.device(self._config.device):
-            self.drain()
-            self.native.break_off(torch.cuda.Stream(priority=-1).cuda_stream, 0)
-            self.wait_idle(math.inf)
 
     def error(self) -> HybridEPError:
         return self.status.error(self._config)

@@ -63,7 +63,6 @@ class Exchange:
         self.rendezvous = rendezvous
         self.input: ZeroCopyInput | None = None
         self._counters_at_reset = Counters()
-        self._owes_goodbye = False
         self._lifetime = Lifetime(self, backend)
         try:
             layout = self._lay_out(config.max_tokens, config.top_k)
@@ -318,23 +317,18 @@ class Exchange:
     def abort(self) -> None:
         if self.state.closed and not self._lifetime.is_ending():
             return
+        windows, config = self.backend.windows, self.config
+        # First, since another thread may close the buffer as soon as it sees the error.
+        if config.local_ranks > 1:
+            windows.post(self.backend.aborted_offset + 8 * config.local_rank, b"\1")
         self.state.abort()
-        self._owes_goodbye = self.config.ranks > 1
-        # Another thread may hold the lock, and the device may be stuck in the caller's own work.
-        thread = Thread("abort", self._say_goodbye)
+        # The copies may be held up by the caller's own work, if that is stuck on the device.
+        thread = Thread("abort", windows.deliver)
         thread.start()
         thread.join(_ABORTING_SECONDS)
 
-    def _say_goodbye(self) -> None:
-        """After `abort`: tells the node's ranks, as a wait that was ended may already have."""
-        with self.state.lock:
-            if self._owes_goodbye and not (self.state.closed or self.state.suspended):
-                self.backend.leave_when_idle()
-            self._owes_goodbye = False
-
     def close(self) -> None:
         with self.state.lock:
-            self._say_goodbye()
             self.state.close()
             self.input = None
             self._lifetime.end()

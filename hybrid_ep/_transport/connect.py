@@ -25,7 +25,6 @@ def connect(
     """Collective. Raises on every rank or on none."""
     store, deadline = rendezvous.store, time.monotonic() + config.timeout
     assert store is not None
-    engine_type = NcclEngine if config.device.type == "cuda" else GlooEngine
     # Words, not the exception: its traceback would keep the communicator alive in a cycle.
     errors: list[str] = []
     engine: Engine | None = None
@@ -44,7 +43,8 @@ def connect(
         keys = call(lambda: rail.reconnected(config.timeout).keys, deadline)
     try:
         try:
-            engine = engine_type(keys, config)
+            on_gpu = config.device.type == "cuda"
+            engine = NcclEngine(keys, config) if on_gpu else GlooEngine(keys, rail.keys, config)
         except RuntimeError as error:
             errors.append(str(error))
         else:

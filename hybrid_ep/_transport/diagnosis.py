@@ -151,7 +151,7 @@ class Diagnosis:
                 self._store.hang_up()
             if answer:
                 # The program may be waiting on the shared connection, and would seem dead.
-                store = self._store.reconnected(self._patience)
+                store = self._store.unobstructed(self._patience)
                 try:
                     self._verdict = self._confer(store, answer)
                 finally:
@@ -194,8 +194,8 @@ class Diagnosis:
         config, keys = self._config, store.keys
 
         def propose(verdict: Verdict) -> None:
-            """The first proposal stands."""
-            keys.compare_set("verdict", "", json.dumps(verdict))
+            """The first proposal stands. Torch's older server wakes nobody for `compare_set`."""
+            keys.set("verdict", keys.compare_set("verdict", "", json.dumps(verdict)))
 
         # A rank that knows the cause says so before it answers, so no guess can come first.
         if mismatch := self._status.mismatch(config):

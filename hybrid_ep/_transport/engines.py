@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._core.config import Config
 from .._core.torch_private import set_nccl_timeout, shut_down
+from .store import StoreLost, call
 
 # Timeouts are the watchdog's. Torch's own would end the process, or could not name the culprit.
 _NEVER = timedelta(days=10)
@@ -43,8 +44,10 @@ class Engine(Protocol):
 
 
 class GlooEngine:
-    def __init__(self, store: dist.Store, config: Config) -> None:
+    def __init__(self, store: dist.Store, shared_store: dist.Store, config: Config) -> None:
+        """Both have the same keys, but the first is held up while gloo waits for a peer."""
         self._store: Any = _GatheredStore(store, config.nodes)
+        self._shared_store = shared_store
         self._config = config
         self._group: Any = None
 
@@ -73,6 +76,8 @@ class GlooEngine:
 
     def abort(self) -> None:
         if self._group is None:
+            if gathered := self._store:
+                gathered.call_off(self._shared_store)
             return
         # Gloo has no abort, but a receive that times out fails every connection.
         for node in set(range(self._config.nodes)) - {self._config.node}:
@@ -105,8 +110,16 @@ class _GatheredStore(dist.Store):
         while key not in self._values:
             self._answers += 1
             words = self._store.get(f"all/{self._answers}").decode().split()
+            if not words:
+                raise RuntimeError("the communicator was aborted")
             self._values |= zip(words[::2], words[1::2], strict=True)
         return bytes.fromhex(self._values[key])
+
+    def call_off(self, same_keys: dist.Store) -> None:
+        """From another thread: makes `get` raise, now or after the next `set`."""
+        keys = [f"all/{number}" for number in range(1, self._sets + 2)]
+        with contextlib.suppress(StoreLost):
+            call(lambda: same_keys.multi_set(keys, [""] * len(keys)), deadline=0)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """`get` waits."""

@@ -14,6 +14,7 @@ import socket
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -152,7 +153,8 @@ class Rendezvous:
 
         def tell() -> None:
             with contextlib.suppress(RuntimeError):
-                store.keys.multi_set(keys, [outcome] * len(keys))
+                through = store.unobstructed(_EXIT_BARRIER_SECONDS)
+                through.keys.multi_set(keys, [outcome] * len(keys))
 
         Thread("store", tell).start()
 
@@ -176,10 +178,11 @@ class Rendezvous:
             self.store = store = call(
                 lambda: lobby.enter({"outcome/1": _Outcome().encode()}), deadline
             )
-            if not store.wait(FULL, deadline) and (
-                absent := call(lambda: lobby.absent(store), deadline + self.timeout)  # noqa: B023
-            ):
-                return self._give_up(absent)
+            if not store.wait(FULL, deadline):
+                # Only a store that still answers is given the time to be asked about each rank.
+                call(partial(store.keys.check, [FULL]), deadline)
+                if absent := call(partial(lobby.absent, store), deadline + self.timeout):
+                    return self._give_up(absent)
             outcome = self._meet(own, summarize, deadline)
             if outcome.calls is not None:
                 self.members = Members(dict(enumerate(Member(*each) for each in outcome.members)))

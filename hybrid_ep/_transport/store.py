@@ -87,6 +87,15 @@ class Store:
             return Store(dist.TCPStore(*self.address, timeout=patience), self._name)
         return Store(self._parent, self._name)
 
+    def unobstructed(self, timeout: float) -> Store:
+        """As `reconnected`, but a `TCPStore` only if the shared connection is held up. Torch looks
+        up names for each new one, which takes seconds when many ranks do it at once."""
+        with contextlib.suppress(StoreLost):
+            if self.address is not None:
+                call(lambda: self.keys.check(["any"]), deadline=0)
+                return Store(self._parent, self._name)
+        return self.reconnected(timeout)
+
     def wait(self, key: str, deadline: float, tick: Callable[[], object] = lambda: None) -> bool:
         """Whether the key is there by the deadline. Meanwhile `tick` is called, and may raise."""
         is_listening, start = self.listen(key, deadline, tick), time.monotonic()

@@ -1,7 +1,9 @@
 """The windows of a node's ranks, mapped side by side at addresses that never change."""
 
+import contextlib
 import itertools
 import resource
+import threading
 
 from .._core.errors import HybridEPError
 from .._core.layout import round_up
@@ -25,6 +27,8 @@ class Windows:
         self._extents: list[int] = []  # the size of each allocation of a window, in order
         self._header = bytes(HEADER_BYTES)  # what a window starts with
         self._suspended_nbytes = 0
+        self._notice: tuple[int, bytes] | None = None
+        self._mapping = threading.RLock()  # keeps the headers mapped while a notice is written
         self.nbytes = 0
         self.local = LocalAllocation(memory)
         try:
@@ -67,10 +71,14 @@ class Windows:
         try:
             sharing.run(b"" if self.nbytes else self._header, during)
         except BaseException:
+            # The others may have succeeded, if this rank was aborted at the last moment.
+            if len(sharing.mapped) == self._local_ranks:
+                self._deliver()
             sharing.unmap()
             raise
         self._extents.append(extra)
         self.nbytes += extra
+        self.deliver()
 
     def suspend(self, local_rank: int, keep: int) -> None:
         """Once the whole node is idle. The allocations of the first `keep` bytes stay mapped. The
@@ -96,17 +104,39 @@ class Windows:
     def write_header(self, local_rank: int, offset: int, data: bytes) -> None:
         self._memory.write(self.address(local_rank, offset), data)
 
+    def post(self, offset: int, data: bytes) -> None:
+        """From any thread: a notice for every header. It is written by `deliver`, or at the latest
+        before the windows are unmapped."""
+        self._notice = offset, data
+
+    def deliver(self) -> None:
+        """From any thread."""
+        with self._mapping:
+            if self.nbytes:
+                self._deliver()
+
+    def _deliver(self) -> None:
+        with self._mapping:
+            if (notice := self._notice) is not None:
+                # After a CUDA fault, peers can only time out.
+                with contextlib.suppress(OSError):
+                    for local_rank in range(self._local_ranks):
+                        self.write_header(local_rank, *notice)
+                self._notice = None
+
     def release(self) -> None:
         self._unmap(keep=0)
         self.local.release()
         self._memory.unreserve(self.base, self._local_ranks * WINDOW_STRIDE)
 
     def _unmap(self, keep: int) -> None:
-        while self._extents and self.nbytes - self._extents[-1] >= keep:
-            extent = self._extents.pop()
-            self.nbytes -= extent
-            for local_rank in range(self._local_ranks):
-                self._memory.unmap(self.address(local_rank, self.nbytes), extent)
+        with self._mapping:
+            self.deliver()
+            while self._extents and self.nbytes - self._extents[-1] >= keep:
+                extent = self._extents.pop()
+                self.nbytes -= extent
+                for local_rank in range(self._local_ranks):
+                    self._memory.unmap(self.address(local_rank, self.nbytes), extent)
 
 
 class LocalAllocation:

@@ -155,3 +155,66 @@ def test_abort_ends_the_replay_of_a_graph(me):
         assert y.isnan().all()
     me.meet()
     del graph
+
+
+@pytest.mark.ranks(2, backends=["cuda-tma"])
+@pytest.mark.parametrize("while_it", ["replays", "captures", "is stuck"])
+def test_peers_hear_of_an_abort_whatever_the_device_is_doing(me, while_it):
+    group, buffer = Group(Case(static=MIXED), me.size), me.buffer(timeout=NEVER)
+    routing, x = group.routings[me.rank].to(me.device), group.xs[me.rank].to(me.device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan = buffer.plan(routing, **group.options[me.rank])
+        y = hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+    graph.replay()
+    right = y.clone()
+    torch.cuda.synchronize()
+    me.meet()
+    if me.rank == 0:
+        once_waiting(me, buffer.abort)
+        if while_it == "captures":
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                x.add_(1)
+                time.sleep(1)
+        elif while_it == "is stuck":
+            me.dawdle(2)
+    deadline = time.monotonic() + 1
+    while (me.rank == 1 and not y.isnan().all()) or (
+        while_it == "replays" and time.monotonic() < deadline
+    ):
+        graph.replay()
+        assert y.equal(right) or y.isnan().all()
+    with pytest.raises(PeerTimeout if me.rank else HybridEPError, match="aborted"):
+        buffer.check()
+    me.meet()
+    del graph
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_peers_hear_of_an_abort_even_if_the_buffer_is_closed_at_once(me):
+    for _ in range(4):
+        with me.buffer(timeout=NEVER) as buffer, pytest.raises(HybridEPError, match="aborted"):
+            if me.rank == 0:
+                Group(Case(), me.size).plan(me, buffer)
+            threading.Timer(0.05, buffer.abort).start()
+            while True:
+                buffer.check()
+
+
+@pytest.mark.ranks(3, backends=ONE_MOVER, slow=[3])
+def test_an_abort_at_the_end_of_resume_reaches_a_peer_whose_resume_succeeds(me):
+    buffer = me.buffer(timeout=NEVER)
+    buffer.suspend()
+    rendezvous, ends = buffer._exchange.rendezvous, []
+    end_step = rendezvous.all_gather_status
+
+    def end_the_last_step_late(*arguments):
+        ends.append(arguments)
+        if len(ends) == 2:
+            once_waiting(me, buffer.abort) if me.rank == 1 else time.sleep(me.rank / 2)
+        end_step(*arguments)
+
+    me.patch(rendezvous, "all_gather_status", end_the_last_step_late)
+    with pytest.raises(HybridEPError, match="aborted") as caught:
+        buffer.resume()
+        Group(Case(), me.size).plan(me, buffer)
+    assert me.rank == 1 or caught.value.ranks == [1]

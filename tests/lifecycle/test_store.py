@@ -240,3 +240,30 @@ def test_a_buffer_costs_the_store_little_and_while_idle_nothing(ranks, ranks_per
     loads = json.loads(output)
     assert 10 < loads["build"]["operations"] <= 40 and loads["build"]["kilobytes"] <= 60
     assert loads["idle"]["kilobytes"] == 0
+
+
+@pytest.mark.ranks(2, backends=["cpu"], slow=[2])
+def test_an_abort_is_heard_while_the_program_holds_up_the_stores_connection(me):
+    group, _ = on_a_store_that_can_stop(me)
+    with hybrid_ep.Buffer(group, **SIZES, **me.settings() | {"timeout": 10_000}) as buffer:
+        if me.rank == 1:
+            threading.Timer(0.3, buffer.abort).start()
+            group.store.wait(["heard"])
+        else:
+            with pytest.raises(PeerTimeout, match="aborted its buffer"):
+                buffer.report()
+            group.store.set("heard", "")
+    me.meet()
+
+
+@pytest.mark.ranks("4x2", backends=["cpu"], slow=["4x2"])
+def test_all_get_the_verdict_from_torchs_older_server(me):
+    if me.rank == 0:
+        server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False, use_libuv=False)
+    group = GroupOnStore(me, dist.TCPStore("127.0.0.1", share(me, me.rank or server.port)))
+    with hybrid_ep.Buffer(group, **SIZES | {"num_experts": 8}, **me.settings()) as buffer:
+        if me.rank != 1:
+            with pytest.raises(PeerTimeout) as caught:
+                buffer.plan(torch.zeros(2, 2, dtype=torch.int64))
+            assert caught.value.ranks == [1]
+    me.meet()

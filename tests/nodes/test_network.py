@@ -316,3 +316,19 @@ IN, AWAY, EARLIER = Answer(5, True), Answer(4, False), Answer(4, True)
 def test_who_is_blamed(answers, ranks, text):
     verdict = judge(answers, Members())
     assert verdict.ranks == ranks and text in verdict.text
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_an_attempt_to_reach_a_peer_that_never_comes_leaves_no_thread(me):
+    def refuse(*_):
+        time.sleep(0.3)  # until the peer is waiting
+        raise RuntimeError("no route to host")
+
+    before = set(threading.enumerate())
+    if me.rank:
+        me.patch(GlooEngine, "connect", refuse)
+    with pytest.raises(HybridEPError, match="no route to host"):
+        me.buffer(timeout=10_000)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(20)
+        assert not thread.is_alive()
