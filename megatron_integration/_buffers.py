@@ -123,7 +123,8 @@ class SharedBuffer:
                 count = store.add(key, amount)
             answer.put(count)
 
-        threading.Thread(target=ask, daemon=True).start()
+        # The exit need not wait for it: it outlives this call only if the store has stopped.
+        threading.Thread(target=ask, daemon=True).start()  # noqa: TID251
         with contextlib.suppress(queue.Empty):
             if (count := answer.get(timeout=min(self.settings["timeout"], 1e6))) is not None:
                 return count

@@ -25,15 +25,13 @@ def construct(group: dist.ProcessGroup | None, config: Config) -> tuple[Exchange
     try:
         exchange, nodes = _start(backend_type, config, rendezvous)
         rendezvous.exit_barrier()
-    except (ValueError, HybridEPError) as error:
-        if not isinstance(error, PeerTimeout):
-            rendezvous.exit_barrier()
+    except BaseException as error:
+        with contextlib.closing(rendezvous):
+            if not isinstance(error, ValueError | HybridEPError):
+                rendezvous.leave()
+            elif not isinstance(error, PeerTimeout):
+                rendezvous.exit_barrier()
         raise
-    except BaseException:
-        rendezvous.leave()
-        raise
-    finally:
-        rendezvous.hang_up()
     if nodes.is_slow and config.rank == 0:
         warnings.warn(f"hybrid-ep will be slow. {nodes.finding}", RuntimeWarning, stacklevel=3)
     return exchange, nodes

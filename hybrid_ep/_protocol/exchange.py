@@ -63,7 +63,7 @@ class Exchange:
         self.rendezvous = rendezvous
         self.input: ZeroCopyInput | None = None
         self._counters_at_reset = Counters()
-        self._lifetime = Lifetime(self, backend)
+        self._lifetime = Lifetime(self, backend, rendezvous)
         try:
             layout = self._lay_out(config.max_tokens, config.top_k)
             backend.windows.grow(layout.nbytes, rendezvous, "Buffer()")

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from torch import UntypedStorage
 
 from .._transport.rail import Rail
+from .._transport.rendezvous import Rendezvous
 from .._transport.threads import Thread
 from .backend import Backend
 
@@ -24,8 +25,9 @@ class Lifetime:
     """Windows are unmapped only once this rank's kernels have finished with them. Those may be
     waiting for a peer, and only `end` waits that long."""
 
-    def __init__(self, owner: object, backend: Backend) -> None:
+    def __init__(self, owner: object, backend: Backend, rendezvous: Rendezvous) -> None:
         self.rail: Rail | None = None
+        self._rendezvous = rendezvous
         self._backend: Backend | None = backend
         self._view: weakref.ref[UntypedStorage] | None = None
         # The release thread and the exit may both come for the back end. Nothing waits under it.
@@ -55,6 +57,7 @@ class Lifetime:
         if not self._take_backend():
             return
         atexit.unregister(self._exiting)
+        self._rendezvous.close()
         if view is None:
             backend.windows.release()
         else:

@@ -86,8 +86,6 @@ class BufferState:
             if signature:
                 self.break_off(signature, error)
             raise
-        finally:
-            self._rendezvous.hang_up()
 
     def break_off(self, signature: int, cause: BaseException) -> None:
         """An exception has ended an operation half way, and peers may be waiting for the rest."""

@@ -27,7 +27,7 @@ _ABORT = "abort"
 _ANSWER_SECONDS = 3.0
 # Any other store has to be asked: this often by the whole job, within these limits for a rank.
 _POLLS_A_SECOND, _LEAST_PERIOD, _MOST_PERIOD = 8, 1.0, 60.0
-_CLOSING_SECONDS = 1.0
+_TICK_SECONDS, _CLOSING_SECONDS = 0.05, 1.0
 
 
 class Answer(NamedTuple):
@@ -100,7 +100,7 @@ class Diagnosis:
         self._network_error = self._network_error or network_error
         self.is_aborted = True
         self._status.abort = 1
-        self._rouse()
+        self._wake.set()
 
     def leave(self) -> None:
         self._left = self._left or not self.is_aborted
@@ -135,38 +135,31 @@ class Diagnosis:
 
     def close(self) -> None:
         self._closing = True
-        self._rouse()
-        self._thread.join(_CLOSING_SECONDS)
-
-    def _rouse(self) -> None:
         self._wake.set()
-        self._store.interrupt()
+        self._thread.join(_CLOSING_SECONDS)
 
     def _run(self) -> None:
         # A job needs no store once it is set up, so losing it is no failure by itself.
         with contextlib.suppress(RuntimeError, StoreLost):
             try:
-                answer = self._listen() if self._is_listening else self._poll()
+                if answer := self._listen() if self._is_listening else self._poll():
+                    self._verdict = self._confer(answer)
             finally:
                 self._store.hang_up()
-            if answer:
-                # The program may be waiting on the shared connection, and would seem dead.
-                store = self._store.unobstructed(self._patience)
-                try:
-                    self._verdict = self._confer(store, answer)
-                finally:
-                    store.hang_up()
 
     def _listen(self) -> Answer | None:
-        with contextlib.suppress(StoreLost):
-            self._store.hear(math.inf)
-            answer = self._where()
-            self.abort(None)
-            return answer
-        # Either this rank has hung up, or the store has.
         while not (self.is_aborted or self._closing):
-            self._wake.wait()
-            self._wake.clear()
+            if not self._is_listening:
+                self._wake.wait()
+                self._wake.clear()
+                continue
+            try:
+                if self._store.hear(_TICK_SECONDS):
+                    answer = self._where()
+                    self.abort(None)
+                    return answer
+            except StoreLost:
+                self._is_listening = False
         return self._where() if self.is_aborted else None
 
     def _poll(self) -> Answer | None:
@@ -190,8 +183,14 @@ class Diagnosis:
     def _where(self) -> Answer:
         return Answer(self._status.operations, bool(self._status.heartbeat))
 
-    def _confer(self, store: Store, answer: Answer) -> Verdict:
-        config, keys = self._config, store.keys
+    def _confer(self, answer: Answer) -> Verdict:
+        # The program may be waiting on the shared connection, and would seem dead.
+        unobstructed = self._store.unobstructed(self._patience)
+        config, keys = self._config, unobstructed.keys
+        if not self._is_listening:
+            self._store.hang_up()
+            self._store = unobstructed
+        store = self._store
 
         def propose(verdict: Verdict) -> None:
             """The first proposal stands. Torch's older server wakes nobody for `compare_set`."""
@@ -206,6 +205,9 @@ class Diagnosis:
         answer = answer._replace(network_error=self._network_error)
         keys.append("answers", f"{json.dumps([config.rank, answer])}\n")
         judging = keys.add("answered", 1) == config.ranks
+        # Once it has answered this, the socket is free for another key.
+        if self._is_listening:
+            store.wait(_ABORT, time.monotonic() + self._patience, self._raise_if_closing)
         deadline, elections = time.monotonic() + self._patience, 0
         # One rank reads the answers for all. It may die too, so another follows each second.
         while not (judging or store.wait("verdict", deadline + elections, self._raise_if_closing)):

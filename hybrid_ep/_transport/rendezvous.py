@@ -130,8 +130,7 @@ class Rendezvous:
             if not call(arrive, deadline, self._raise_if_left):
                 store.wait(f"exit/{number}", deadline, self._raise_if_left)
 
-    def hang_up(self) -> None:
-        """After the last meeting for now."""
+    def close(self) -> None:
         if self.store is not None:
             self.store.hang_up()
 
@@ -174,7 +173,7 @@ class Rendezvous:
         assert lobby is not None
         own = own._replace(member=self.members.by_rank[self.rank])
         while True:
-            self.hang_up()
+            self.close()
             self.store = store = call(
                 lambda: lobby.enter({"outcome/1": _Outcome().encode()}), deadline
             )

@@ -2,13 +2,13 @@
 
 Torch's calls on it have no timeout and are deaf to Ctrl-C, so each runs on a thread of its own.
 Its wait also holds up every other user of the connection, and cannot be called off. So on a
-`TCPStore`, which is what large jobs have, a key is waited for on a socket of ours.
+`TCPStore`, which is what large jobs have, a key is waited for on a socket of ours. That is kept
+open: the server looks up the name of each new client, and answers nobody meanwhile.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
 import select
 import socket
 import time
@@ -88,8 +88,7 @@ class Store:
         return Store(self._parent, self._name)
 
     def unobstructed(self, timeout: float) -> Store:
-        """As `reconnected`, but a `TCPStore` only if the shared connection is held up. Torch looks
-        up names for each new one, which takes seconds when many ranks do it at once."""
+        """As `reconnected`, but a `TCPStore` only if the shared connection is held up."""
         with contextlib.suppress(StoreLost):
             if self.address is not None:
                 call(lambda: self.keys.check(["any"]), deadline=0)
@@ -131,11 +130,11 @@ class Store:
         return True
 
     def hear(self, seconds: float) -> bool:
-        """After `listen`: whether the key is there within that time, which may be infinite."""
+        """After `listen`: whether the key is there within that time."""
         assert self._socket is not None
         answers = select.poll()
         answers.register(self._socket, select.POLLIN)
-        if not answers.poll(None if seconds == math.inf else 1e3 * seconds):
+        if not answers.poll(1e3 * seconds):
             return False
         with contextlib.suppress(OSError):
             if self._socket.recv(1):
@@ -143,14 +142,7 @@ class Store:
                 return True
         raise StoreLost("it has closed the connection")
 
-    def interrupt(self) -> None:
-        """From another thread: makes `hear` raise."""
-        if listening := self._socket:
-            with contextlib.suppress(OSError):
-                listening.shutdown(socket.SHUT_RDWR)
-
     def hang_up(self) -> None:
-        """Every connection costs the store's host a file descriptor."""
         if self._socket is not None:
             self._socket.close()
         self._socket = self._awaited = None

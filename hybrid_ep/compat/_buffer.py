@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -445,7 +446,7 @@ class Buffer:
         if capacity is None:
             # Read now: the plan has just made the host wait, and no tokens are queued yet.
             on_host = table.cpu()
-            _ids.raise_if_out_of_range(on_host[:, -1], experts)
+            _ids.raise_if_out_of_range(on_host[:, -1], experts, partial(self._normal.name, buffer))
             totals = on_host.narrow(1, ranks + first, local).sum(0)
             counts = [total + -total % alignment for total in totals.tolist()]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from typing import NamedTuple
 
 import torch
@@ -88,6 +89,17 @@ class BufferCache:
         copies = values.repeat(ranks, 1)
         # As scales, which may be of any width.
         return dispatch_quantized(copies[:, :1], plan, scales=copies)[1]
+
+    def name(self, buffer: Buffer, ranks: list[int]) -> str:
+        """Collective, as `all_gather`. These ranks, with their job ranks and hosts, for an error."""
+        host = socket.gethostname().encode().ljust(64)[:64]
+        own = [dist.get_rank() if dist.is_initialized() else 0, *host]
+        table = self.all_gather(buffer, torch.tensor(own, device=buffer.device).int()).tolist()
+        return ", ".join(
+            f"rank {rank} (job rank {job_rank} on {bytes(letters).decode().strip()})"
+            for rank, (job_rank, *letters) in enumerate(table)
+            if rank in ranks
+        )
 
     def close(self) -> None:
         self._closed = True

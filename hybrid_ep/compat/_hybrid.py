@@ -1,6 +1,7 @@
 """`deep_ep.HybridEPBuffer`."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -348,7 +349,7 @@ class HybridEPBuffer:
             bad_ids = _ids.any_out_of_range(ids, experts)
             if rows is None:
                 flags = self._plain.all_gather(buffer, bad_ids.int())[:, 0]
-                _ids.raise_if_out_of_range(flags, experts)
+                _ids.raise_if_out_of_range(flags, experts, partial(self._plain.name, buffer))
         in_rank = routed.unflatten(1, (ranks, self._local_experts)).any(2)
         return ByRank(buffer, in_rank, rows, bad_ids), routed
 

@@ -1,5 +1,7 @@
 """Between `[tokens, k]` expert ids and `[tokens, experts]` matrices, with no wait for the host."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -37,10 +39,10 @@ def any_out_of_range(ids: Tensor, experts: int) -> Tensor:
     return (ids.clamp(-1, experts - 1) != ids).any()[None]
 
 
-def raise_if_out_of_range(flags: Tensor, experts: int) -> None:
+def raise_if_out_of_range(flags: Tensor, experts: int, name: Callable[[list[int]], str]) -> None:
     """`flags` has every rank's `any_out_of_range`, so all raise together."""
-    if ranks := [f"rank {rank}" for rank, flag in enumerate(flags.tolist()) if flag]:
+    if ranks := [rank for rank, flag in enumerate(flags.tolist()) if flag]:
         raise RoutingError(
-            f"topk_idx on {', '.join(ranks)} has an id out of range: ids must be from 0 to "
+            f"topk_idx on {name(ranks)} has an id out of range: ids must be from 0 to "
             f"{experts - 1}, or -1 for no expert."
         )

@@ -6,6 +6,7 @@ import torch
 import hybrid_ep
 from hybrid_ep.compat import _cache, _hybrid
 
+from ..harness.ranks import PLACE
 from .test_install import import_deep_ep
 from .test_normal import lay_out
 
@@ -148,7 +149,7 @@ def test_an_id_out_of_range_raises_on_every_rank(me, bad):
         lambda ids: hybrid.dispatch_with_permute(hidden=X, topk_idx=ids, probs=MAP.float()),
         lambda ids: normal.dispatch(X, topk_idx=ids, **lay_out(normal, ids, 4)[0]),
     ):
-        with pytest.raises(hybrid_ep.RoutingError, match="rank 1"):
+        with pytest.raises(hybrid_ep.RoutingError, match=f"rank 1 {PLACE}"):
             dispatch(wrong)
         assert len(dispatch(IDS)[0]) == 8
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import queue
+import socket
 import threading
 import time
 from pathlib import Path
@@ -110,7 +111,7 @@ def test_a_buffer_can_be_collected_on_its_own_thread(me):
     me.meet()
     me.patch(threading.Condition, "wait", drop_and_wait)
     if me.rank == 1:  # that thread takes a lock only once it has stopped listening
-        owner[0]._exchange._lifetime.rail._diagnosis._store.interrupt()
+        owner[0]._exchange._lifetime.rail._diagnosis._store._socket.shutdown(socket.SHUT_RDWR)
     deadline = time.monotonic() + 60
     while windows.nbytes or any(thread.is_alive() for thread in threads):
         assert time.monotonic() < deadline

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import threading
 import time
 from unittest.mock import Mock
@@ -182,8 +183,8 @@ def test_a_stopped_rank_is_named_by_all(me):
 @pytest.mark.ranks("2x2", backends=["cpu"])
 def test_a_lost_store_is_still_a_timeout(me):
     group, buffer = Group(Case(), me.size, me.nodes), me.impatient_buffer(2)
-    me.patch(Store, "reconnected", Mock(side_effect=dist.DistNetworkError("connection reset")))
-    buffer._exchange._protocol._rail._diagnosis._store.interrupt()
+    me.patch(Store, "unobstructed", Mock(side_effect=dist.DistNetworkError("connection reset")))
+    buffer._exchange._protocol._rail._diagnosis._store._socket.shutdown(socket.SHUT_RDWR)
     check_case(me, Case(), buffer)
     if me.rank != 0:
         with pytest.raises(PeerTimeout, match="so is the group's store"):
