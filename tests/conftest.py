@@ -28,6 +28,8 @@ QUICK_GPU_SECONDS = 120  # after which a GPU test that is not slow is taken to h
 
 # Makes `is_available` ask NVML, which leaves this process free to fork CUDA workers.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# Torch's store asks the resolver for the name of each client, and answers nobody meanwhile.
+os.environ["RES_OPTIONS"] = "attempts:0"
 torch.set_num_threads(1)
 
 

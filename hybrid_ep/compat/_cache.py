@@ -91,7 +91,7 @@ class BufferCache:
         return dispatch_quantized(copies[:, :1], plan, scales=copies)[1]
 
     def name(self, buffer: Buffer, ranks: list[int]) -> str:
-        """Collective, as `all_gather`. These ranks, with their job ranks and hosts, for an error."""
+        """Collective, as `all_gather`. These ranks with their job ranks and hosts, for an error."""
         host = socket.gethostname().encode().ljust(64)[:64]
         own = [dist.get_rank() if dist.is_initialized() else 0, *host]
         table = self.all_gather(buffer, torch.tensor(own, device=buffer.device).int()).tolist()
