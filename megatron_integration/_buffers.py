@@ -4,11 +4,12 @@ Building a buffer and `Buffer.reserve` are collective, so each decision to call 
 something that every rank knows.
 """
 
+import _thread
 import contextlib
 import itertools
 import queue
 import socket
-import threading
+import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -123,10 +124,14 @@ class SharedBuffer:
                 count = store.add(key, amount)
             answer.put(count)
 
-        # The exit need not wait for it: it outlives this call only if the store has stopped.
-        threading.Thread(target=ask, daemon=True).start()  # noqa: TID251
-        with contextlib.suppress(queue.Empty):
-            if (count := answer.get(timeout=min(self.settings["timeout"], 1e6))) is not None:
+        # A restart's exception could leave `threading` waiting for good, and is heard only between
+        # waits. The thread outlives this call only if the store has stopped.
+        _thread.start_new_thread(ask, ())
+        deadline = time.monotonic() + self.settings["timeout"]
+        while time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                if (count := answer.get(timeout=0.05)) is None:
+                    break
                 return count
         raise hybrid_ep.PeerTimeout(
             f"Job rank {dist.get_rank()} on {socket.gethostname()} lost the group's store. Look "

@@ -140,7 +140,7 @@ class _Group(dist.ProcessGroup):
     """A buffer needs no more of a group than this."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
-        super().__init__(rank, ranks)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, ranks)  # type: ignore[call-arg]
         self._store = store
 
     def get_group_store(self) -> dist.Store:

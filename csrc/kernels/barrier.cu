@@ -112,8 +112,8 @@ __device__ void give_up_with(const BarrierParams& p, int failed_peer) {
 // Fails if a peer's host has aborted its buffer.
 __device__ bool hears_of_abort(const BarrierParams& p) {
   Control& mine = control_of(p, p.local_rank);
-  const int peer =
-      find_peer(p, [&](Mailbox& box) { return load_acquire(&mine.aborted[&box - mine.from]) != 0; });
+  const int peer = find_peer(
+      p, [&](Mailbox& box) { return load_acquire(&mine.aborted[&box - mine.from]) != 0; });
   if (peer < 0) return false;
   for (int word = 0; word < kRankWords && lane_id() == 0; ++word) {
     p.status->missing[word] = uint32_t{word == peer / 32} << peer % 32;

@@ -58,6 +58,11 @@ class History(ctypes.Structure):
         ("open", ctypes.c_uint64),
         ("samples", Sample * SAMPLES),
     )
+    dispatches: int
+    first_at: int
+    last_at: int
+    last_waited_ns: int
+    open: int
 
     def record(self, counters: Counters, rows: int | None = None, forward: bool = False) -> None:
         """As `record_call` in csrc/device/history.cuh."""

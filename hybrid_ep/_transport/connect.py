@@ -10,7 +10,7 @@ from .diagnosis import Diagnosis
 from .engines import Engine, GlooEngine, NcclEngine
 from .rendezvous import Rendezvous
 from .store import call
-from .threads import Thread
+from .threads import TICK_SECONDS, Thread
 
 _DURING = "Buffer()"
 # The meeting outlasts the attempts, so that nobody blames a rank that was waiting for another.
@@ -52,7 +52,7 @@ def connect(
         while thread.is_alive() and not (errors or diagnosis.is_aborted):
             if time.monotonic() > deadline:
                 errors.append(f"no connection within {config.timeout:g} s")
-            thread.join(0.05)
+            thread.join(TICK_SECONDS)
         problem = None
         if errors:
             diagnosis.abort(None)  # which ends the others' attempts

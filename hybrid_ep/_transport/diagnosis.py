@@ -8,7 +8,6 @@ one verdict. Until then, each rank listens for the flag, which costs a `TCPStore
 import contextlib
 import json
 import math
-import threading
 import time
 from typing import NamedTuple
 
@@ -20,14 +19,14 @@ from .._core.members import Members
 from .._core.signature import describe
 from .._core.status import Status
 from .store import Store, StoreLost
-from .threads import Thread
+from .threads import TICK_SECONDS, Event, Thread
 
 _ABORT = "abort"
 # A rank that is silent for this long after it could have seen the flag is taken for dead.
 _ANSWER_SECONDS = 3.0
 # Any other store has to be asked: this often by the whole job, within these limits for a rank.
 _POLLS_A_SECOND, _LEAST_PERIOD, _MOST_PERIOD = 8, 1.0, 60.0
-_TICK_SECONDS, _CLOSING_SECONDS = 0.05, 1.0
+_CLOSING_SECONDS = 1.0
 
 
 class Answer(NamedTuple):
@@ -87,7 +86,7 @@ class Diagnosis:
         self._period = min(max(job_ranks / _POLLS_A_SECOND, _LEAST_PERIOD), _MOST_PERIOD)
         self._patience = _ANSWER_SECONDS + (_LEAST_PERIOD if store.address else self._period)
         self._is_listening = store.listen(_ABORT, time.monotonic() + config.timeout)
-        self._wake = threading.Event()
+        self._wake = Event()
         self._thread = Thread("failure diagnosis", self._run)
         self._thread.start()
 
@@ -126,7 +125,7 @@ class Diagnosis:
         self.abort(None)
         self._deadline = min(self._deadline, time.monotonic() + 2 * self._patience)
         while self._thread.is_alive() and time.monotonic() < self._deadline:
-            self._thread.join(0.05)
+            self._thread.join(TICK_SECONDS)
         return self._verdict or Verdict(
             "a peer is lost, and so is the group's store, which would have named it. Look for a "
             "crash at the store's host, usually the job's first rank.",
@@ -154,7 +153,7 @@ class Diagnosis:
                 self._wake.clear()
                 continue
             try:
-                if self._store.hear(_TICK_SECONDS):
+                if self._store.hear(TICK_SECONDS):
                     answer = self._where()
                     self.abort(None)
                     return answer

@@ -115,7 +115,7 @@ class _GatheredStore(dist.Store):
             self._values |= zip(words[::2], words[1::2], strict=True)
         return bytes.fromhex(self._values[key])
 
-    def call_off(self, same_keys: dist.Store) -> None:
+    def call_off(self, same_keys: Any) -> None:  # torch's stubs lack `multi_set`
         """From another thread: makes `get` raise, now or after the next `set`."""
         keys = [f"all/{number}" for number in range(1, self._sets + 2)]
         with contextlib.suppress(StoreLost):

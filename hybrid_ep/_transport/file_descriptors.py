@@ -13,12 +13,11 @@ import secrets
 import selectors
 import socket
 import struct
-import threading
 import time
 from collections.abc import Iterator
 from typing import TypedDict
 
-from .threads import Thread
+from .threads import Event, Thread
 
 _MESSAGE = struct.Struct("32si")  # the receiver's secret, the sender's rank
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
@@ -48,7 +47,7 @@ class Inbox:
         )
         self.is_starved = False  # the process had no descriptor to take one with
         self._descriptors: dict[int, int] = {}
-        self._arrived = threading.Condition()
+        self._arrived = Event()
         with contextlib.ExitStack() as undo:
             self._listener = undo.enter_context(
                 socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -57,17 +56,19 @@ class Inbox:
             self._listener.listen(socket.SOMAXCONN)
             self._listener.setblocking(False)
             self._stop, self._stopped = socket.socketpair()
+            self._thread = Thread("inbox", self._serve)
+            undo.callback(self.close)
+            self._thread.start()
             undo.pop_all()
-        self._thread = Thread("inbox", self._serve)
-        self._thread.start()
 
     def collect(self, ranks: set[int], timeout: float) -> dict[int, int]:
         """The descriptors that came from `ranks` in time, by rank."""
-        with self._arrived:
-            self._arrived.wait_for(
-                lambda: self.is_starved or ranks <= self._descriptors.keys(), min(timeout, 1e9)
-            )
-            return {rank: self._descriptors[rank] for rank in ranks & self._descriptors.keys()}
+        deadline = time.monotonic() + timeout
+        while not (self.is_starved or ranks <= self._descriptors.keys()):
+            if not self._arrived.wait(deadline - time.monotonic()):
+                break
+            self._arrived.clear()
+        return {rank: self._descriptors[rank] for rank in ranks if rank in self._descriptors}
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -114,19 +115,17 @@ class Inbox:
         if len(message) == _MESSAGE.size:
             secret, rank = _MESSAGE.unpack(message)
             genuine = hmac.compare_digest(secret, self.address["secret"].encode())
-            with self._arrived:
-                if genuine and flags & socket.MSG_CTRUNC:
-                    self._starve()
-                elif genuine and descriptors and rank not in self._descriptors:
-                    self._descriptors[rank] = descriptors.pop()
-                    self._arrived.notify_all()
+            if genuine and flags & socket.MSG_CTRUNC:
+                self._starve()
+            elif genuine and descriptors and rank not in self._descriptors:
+                self._descriptors[rank] = descriptors.pop()
+                self._arrived.set()
         for descriptor in descriptors:
             os.close(descriptor)
 
     def _starve(self) -> None:
-        with self._arrived:
-            self.is_starved = True
-            self._arrived.notify_all()
+        self.is_starved = True
+        self._arrived.set()
 
 
 def are_short() -> bool:

@@ -19,10 +19,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._core import torch_private
-from .threads import Thread
+from .threads import TICK_SECONDS, Thread
 
-# Python delivers an exception from another thread only between waits.
-_TICK_SECONDS = 0.05
 # A call has this long even if its deadline has passed, as after a pause of the whole process.
 _LEAST_SECONDS = 1.0
 # Torch's own wait goes on after we have stopped caring, so it is made in parts, each longer.
@@ -52,7 +50,7 @@ def call(use: Callable[[], T], deadline: float, tick: Callable[[], object] = lam
     thread.start()
     while True:
         is_late = time.monotonic() > deadline
-        thread.join(_TICK_SECONDS)
+        thread.join(TICK_SECONDS)
         if results:
             return results[0]
         if errors or is_late:
@@ -101,7 +99,7 @@ class Store:
         while True:
             is_late = time.monotonic() > deadline
             if is_listening:
-                if self.hear(_TICK_SECONDS):
+                if self.hear(TICK_SECONDS):
                     return True
             elif call(lambda: self._wait_in_library(key, start, deadline), deadline + 1, tick):
                 return True
@@ -157,7 +155,7 @@ class Store:
 
     def _wait_in_library(self, key: str, since: float, deadline: float) -> bool:
         start = time.monotonic()
-        seconds = min(max(deadline - start, _TICK_SECONDS), _LIBRARY_WAIT_SECONDS + start - since)
+        seconds = min(max(deadline - start, TICK_SECONDS), _LIBRARY_WAIT_SECONDS + start - since)
         try:
             self.keys.wait([key], timedelta(seconds=seconds))
         except Exception:

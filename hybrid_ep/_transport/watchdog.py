@@ -1,15 +1,13 @@
 """The timeout between nodes. NCCL has none on the device, so a thread watches from the host."""
 
 import contextlib
-import threading
 import time
 
 from .._core.status import Status
 from .diagnosis import Diagnosis
 from .engines import Engine
-from .threads import Thread
+from .threads import TICK_SECONDS, Event, Thread
 
-_TICK_SECONDS = 0.05
 _CLOSING_SECONDS = 2.0
 _INTERRUPTIBLE_SECONDS = 1.0  # `kInterruptibleNs` in csrc/kernels/barrier.cu
 
@@ -25,7 +23,7 @@ class Watchdog:
         self._status = status
         self._engine = engine
         self._diagnosis = diagnosis
-        self._closing = threading.Event()
+        self._closing = Event()
         self._thread = Thread("watchdog", self._run)
         self._thread.start()
 
@@ -49,13 +47,13 @@ class Watchdog:
         status = self._status
         heartbeat, since, next_prompt, interrupts = 0, 0.0, 0.0, 0
         while True:
-            closing = self._closing.wait(_TICK_SECONDS)
+            closing = self._closing.wait(TICK_SECONDS)
             if status.failure or status.abort:
                 return False
             if closing:
                 return True
             if not heartbeat or status.heartbeat != heartbeat:
-                heartbeat, since, next_prompt = status.heartbeat, time.monotonic(), _TICK_SECONDS
+                heartbeat, since, next_prompt = status.heartbeat, time.monotonic(), TICK_SECONDS
                 interrupts = status.count_interrupts()
                 continue
             waited = time.monotonic() - since

@@ -1,6 +1,9 @@
 """`Buffer.abort`, and what else a restart within the process needs."""
 
+import contextlib
 import ctypes
+import itertools
+import sys
 import threading
 import time
 
@@ -9,6 +12,7 @@ import torch
 
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout
+from hybrid_ep._transport import threads
 
 from ..cases import MIXED, Case, Group, check_case
 from ..harness.ranks import PLACE
@@ -124,19 +128,68 @@ class Restart(BaseException):
     """As nvidia-resiliency-ext raises in the main thread, from another."""
 
 
+def restart_once_waiting(me):
+    thread, error = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Restart)
+    once_waiting(me, lambda: ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error))
+
+
 @pytest.mark.ranks(2, "2x1", backends=ONE_MOVER)
 @pytest.mark.parametrize("waiting_in", ["plan", "report", "Buffer"])
 def test_an_asynchronous_exception_ends_a_wait_and_frees_the_device(me, waiting_in):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
     calls = {"plan": lambda: group.plan(me, buffer), "report": buffer.report, "Buffer": me.buffer}
     if me.rank == 0:
-        thread, error = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Restart)
-        once_waiting(me, lambda: ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error))
+        restart_once_waiting(me)
         with pytest.raises(Restart):
             calls[waiting_in]()
         synchronize(me)
     me.meet()
     check_case(me, Case())
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+@pytest.mark.parametrize("error", [Restart, RuntimeError], ids=["raised again", "lost"])
+def test_a_new_thread_that_takes_the_exception_holds_nobody_up(me, error):
+    """Before Python 3.12 it has its starter's id until it runs, and so can die in its place."""
+    buffer, bootstrap, victims = me.buffer(timeout=NEVER), threading.Thread._bootstrap, []
+    if me.rank == 0:
+        if error is Restart:
+            restart_once_waiting(me)
+        else:
+            me.patch(threads, "_STARTING_TICKS", 20)
+        me.patch(
+            threads.Thread, "_bootstrap", lambda t: (bootstrap if victims else victims.append)(t)
+        )
+    with pytest.raises(PeerTimeout if me.rank else error):
+        buffer.report()
+    for thread in victims:
+        del threading._limbo[thread]
+
+
+def test_a_wait_for_a_thread_may_be_interrupted_at_any_instruction():
+    def wait_until_hit(thread, instruction):
+        def trace(frame, event, argument):
+            frame.f_trace_opcodes = True
+            if event == "opcode" and next(count) == instruction:
+                raise Restart
+            return trace
+
+        count, before = itertools.count(), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            thread.join(1e-3)
+        finally:
+            sys.settrace(before)
+
+    for instruction in range(200):
+        gate = threading.Event()
+        thread = threads.Thread("store", gate.wait)
+        thread.start()
+        with contextlib.suppress(Restart):
+            wait_until_hit(thread, instruction)
+        gate.set()
+        threading.Thread.join(thread, 10)
+        assert not thread.is_alive(), instruction
 
 
 @pytest.mark.ranks(2, "2x1", backends=["cuda-tma"])

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import hybrid_ep
-from hybrid_ep._transport.threads import Thread
+from hybrid_ep._transport.threads import Event, Thread
 
 from ..cases import Case, Group, check_case
 from ..programs import run_python, run_ranks
@@ -97,11 +97,11 @@ def threads_of(buffer):
 
 @pytest.mark.ranks("2x1", backends=["cpu"])
 def test_a_buffer_can_be_collected_on_its_own_thread(me):
-    """The collector may run wherever Python allocates: here, while the thread holds a lock."""
+    """The collector may run wherever Python allocates: here, on a thread that closing waits for."""
     sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
     owner = [hybrid_ep.Buffer(me.group, **sizes, **me.settings())]
     threads, windows = threads_of(owner[0]), owner[0]._exchange.backend.windows
-    wait = threading.Condition.wait
+    wait = Event.wait
 
     def drop_and_wait(*arguments, **options):
         if threading.current_thread() is threads[me.rank]:
@@ -109,8 +109,8 @@ def test_a_buffer_can_be_collected_on_its_own_thread(me):
         return wait(*arguments, **options)
 
     me.meet()
-    me.patch(threading.Condition, "wait", drop_and_wait)
-    if me.rank == 1:  # that thread takes a lock only once it has stopped listening
+    me.patch(Event, "wait", drop_and_wait)
+    if me.rank == 1:  # that thread waits for its event only once it has stopped listening
         owner[0]._exchange._lifetime.rail._diagnosis._store._socket.shutdown(socket.SHUT_RDWR)
     deadline = time.monotonic() + 60
     while windows.nbytes or any(thread.is_alive() for thread in threads):

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 
+from ..harness.hangs import end_with_stacks
 from . import endless
 
 CONTEXT = multiprocessing.get_context("fork")
@@ -89,8 +90,10 @@ def start(rank, attempt):
 
 
 def hear(word, ranks, seconds=120):
-    for rank, (_, pipe) in ranks.items():
-        assert pipe.poll(seconds) and pipe.recv() == word, f"rank {rank} is not {word}"
+    for rank, (process, pipe) in ranks.items():
+        if not (has_spoken := pipe.poll(seconds)):
+            end_with_stacks(process.pid)
+        assert has_spoken and pipe.recv() == word, f"rank {rank} is not {word}"
 
 
 def tell(ranks):
