@@ -22,8 +22,9 @@ _BY_NUMBER: WeakValueDictionary[int, Buffer] = WeakValueDictionary()
 
 def buffers() -> list[Buffer]:
     """This process's open buffers, oldest first, those of the adapters included."""
-    known = sorted(_BY_NUMBER.items())
-    return [buffer for _, buffer in known if not buffer._exchange.state.closed]
+    # Unlike iterating, this is safe while another thread builds one.
+    known = filter(None, (reference() for reference in _BY_NUMBER.valuerefs()))
+    return [buffer for buffer in known if not buffer._exchange.state.closed]
 
 
 class Buffer:

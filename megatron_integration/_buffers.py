@@ -39,6 +39,7 @@ class SharedBuffer:
         _refuse_capture(tokens.device)
         close_aborted()
         self.place, self.settings = place, settings
+        self.is_wrapped = unwrapped(group) is not group
         # Disjoint groups can share a store, and the buffers of one group always do.
         store = dist.distributed_c10d._get_process_group_store(unwrapped(group))
         first = dist.get_global_rank(unwrapped(group), 0)
@@ -191,8 +192,22 @@ def _refuse_capture(device: torch.device) -> None:
 
 def every_buffer() -> list[tuple[dist.ProcessGroup, hybrid_ep.Buffer]]:
     """Oldest first. Building was collective, so collective calls in this order cannot deadlock."""
-    groups = {shared.buffer: group for group, known in _BY_GROUP.items() for shared in known}
+    # The model of a group that was destroyed, as by a restart, is gone. A wrapper's goes on.
+    groups = {
+        shared.buffer: group
+        for group, known in _BY_GROUP.items()
+        for shared in known
+        if shared.is_wrapped or _exists(group)
+    }
     return [(groups[buffer], buffer) for buffer in hybrid_ep.buffers() if buffer in groups]
+
+
+def _exists(group: dist.ProcessGroup) -> bool:
+    try:
+        dist.get_global_rank(group, 0)
+    except ValueError:
+        return False
+    return True
 
 
 def suspend() -> None:

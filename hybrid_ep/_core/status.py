@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+import math
+import time
 from collections.abc import Iterable
 
 from .config import Config
-from .errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError, needs_absent
+from .errors import (
+    ABORTED_TEXT,
+    HybridEPError,
+    PeerTimeout,
+    RankMismatch,
+    RoutingError,
+    needs_absent,
+)
 from .limits import MAX_LOCAL_RANKS
 from .signature import describe
 
 HEALTHY, TIMEOUT, MISMATCH, RAIL_MISMATCH, ABORTED = range(5)
+# A barrier that is running has answered an abort by then.
+_ANSWER_SECONDS = 0.5
 
 
 class RankSet(ctypes.Structure):
@@ -44,6 +55,12 @@ class Status(ctypes.Structure):
         ("interrupts", ctypes.c_uint64),
         ("interrupts_seen", ctypes.c_uint64),
     )
+    aborted_at = math.inf  # by `Buffer.abort`
+
+    def raise_if_abort_is_unanswered(self) -> None:
+        """For the host's waits on kernels, which may be queued behind other work that is stuck."""
+        if time.monotonic() > self.aborted_at + _ANSWER_SECONDS:
+            raise HybridEPError(ABORTED_TEXT)
 
     def count_interrupts(self) -> int:
         return ctypes.c_uint64.from_address(self.interrupts).value if self.interrupts else 0

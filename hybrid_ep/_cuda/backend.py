@@ -45,6 +45,7 @@ class CudaBackend:
         with _starting_on(config.device):
             # From torch's pool: freeing pinned memory ourselves would wait for the device.
             pinned = _pinned(_C.pinned_bytes(config), torch.uint8)
+            self.status = Status.from_address(pinned.data_ptr() + _C.STATUS_OFFSET)
             self.native = native = _C.Backend(
                 config,
                 device=self._device_index,
@@ -54,14 +55,14 @@ class CudaBackend:
                 sms=_choose_sms(config),
                 # With peers a mover follows a barrier, and must hold no SM while that waits.
                 pdl=config.ranks == 1 and config.num_sms is None,
-                on_wait=lambda: None,  # entering Python raises what is pending, such as Ctrl-C
+                # Entering Python also raises what is pending, such as Ctrl-C.
+                on_wait=self.status.raise_if_abort_is_unanswered,
             )
         self.barrier = self.movers = native
         self.counters_offset, self.history_offset = _C.COUNTERS_OFFSET, _C.HISTORY_OFFSET
         self.aborted_offset, self.wait_resolution = _C.ABORTED_OFFSET, 0.0
         handshakes_nbytes = 2 * config.nodes * _C.HANDSHAKE_BYTES
         self.handshakes = range(_C.HANDSHAKES_OFFSET, _C.HANDSHAKES_OFFSET + handshakes_nbytes)
-        self.status = Status.from_address(pinned.data_ptr() + _C.STATUS_OFFSET)
         self.misrouting = Misrouting.from_address(pinned.data_ptr() + _C.MISROUTING_OFFSET)
         self.status.memory = pinned  # the watchdog's threads hold the status, and may outlive us
 

@@ -24,7 +24,7 @@ from .._core.tables import Request, RequiredSize, Tables
 from .._core.torch_private import empty_of_dynamic_length
 from .._transport.rail import Rail
 from .._transport.rendezvous import Rendezvous, Summarize
-from .._transport.threads import Thread
+from .._transport.threads import TICK_SECONDS, Thread
 from .backend import Backend
 from .internode import Internode
 from .lifetime import Lifetime
@@ -347,6 +347,8 @@ class Exchange:
     def _finish_work(self, name: str, whole_device: bool = False) -> None:
         self.state.raise_if_unusable()
         self._refuse_capture(name)
+        while not self.backend.wait_idle(TICK_SECONDS):
+            self.backend.status.raise_if_abort_is_unanswered()
         self.backend.drain(whole_device)
         self.state.raise_if_unusable()
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,7 +52,7 @@ class BufferState:
         self._final_error = HybridEPError(ABORTED_TEXT)
         if isinstance(self._protocol, Internode):
             self._protocol.abort()
-        self._status.abort = 1
+        self._status.abort, self._status.aborted_at = 1, time.monotonic()
         self._rendezvous.leave()
 
     def raise_if_unusable(self) -> None:
@@ -97,7 +98,7 @@ class BufferState:
 
     def _out_of_step(self, name: str, cause: BaseException) -> None:
         if self._config.ranks > 1:
-            self._final_error = HybridEPError(
+            self._final_error = self._final_error or HybridEPError(
                 f"{name} was interrupted by {cause!r}, which left {self._config.name} out of "
                 "step with its peers. Build a new buffer."
             )

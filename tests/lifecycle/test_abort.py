@@ -138,6 +138,7 @@ def restart_once_waiting(me):
 def test_an_asynchronous_exception_ends_a_wait_and_frees_the_device(me, waiting_in):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
     calls = {"plan": lambda: group.plan(me, buffer), "report": buffer.report, "Buffer": me.buffer}
+    group.plan(me, buffer)  # a kernel's first launch would wait for the device, outside Python
     if me.rank == 0:
         restart_once_waiting(me)
         with pytest.raises(Restart):
@@ -240,6 +241,45 @@ def test_peers_hear_of_an_abort_whatever_the_device_is_doing(me, while_it):
         buffer.check()
     me.meet()
     del graph
+
+
+@pytest.mark.ranks(1, 2, backends=["cuda-tma"])
+@pytest.mark.parametrize("waiting_in", ["plan", "check", "report"])
+def test_abort_ends_a_wait_for_kernels_that_cannot_start(me, waiting_in):
+    group, buffer = Group(Case(), me.size), me.buffer(timeout=NEVER)
+    routing, x = group.routings[me.rank].to(me.device), group.xs[me.rank].to(me.device)
+    plan = buffer.plan(routing)
+    hybrid_ep.dispatch(x, plan)
+    buffer.check()
+    me.meet()
+    if me.rank == 0:
+        me.dawdle(3)
+        (dawdled := torch.cuda.Event()).record()
+        hybrid_ep.dispatch(x, plan)
+        once_waiting(me, buffer.abort)
+        with pytest.raises(HybridEPError, match="was aborted"):
+            buffer.plan(routing) if waiting_in == "plan" else getattr(buffer, waiting_in)()
+        assert not dawdled.query()
+        torch.cuda.synchronize()
+        assert_final(buffer, plan, x, HybridEPError, "was aborted")
+    me.meet()
+
+
+def test_buffers_may_be_listed_while_another_is_built():
+    sizes = {"hidden_size": 8, "num_experts": 1, "top_k": 1, "max_tokens": 1, "device": "cpu"}
+    built = [hybrid_ep.Buffer(None, **sizes)]
+
+    def build_another(frame, event, argument):
+        if len(built) < 20:
+            built.append(hybrid_ep.Buffer(None, **sizes))
+
+    sys.setprofile(build_another)
+    try:
+        listed = hybrid_ep.buffers()
+    finally:
+        sys.setprofile(None)
+    ours = [buffer for buffer in listed if buffer in built]
+    assert ours and ours == built[: len(ours)]
 
 
 @pytest.mark.ranks(2, backends=ONE_MOVER)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import hybrid_ep
 import megatron_integration
@@ -62,6 +63,25 @@ def test_a_new_model_keeps_a_sound_buffer_and_asks_once(me):
         train_step(me, make_layer(me, "hybrid_ep"))
     megatron_integration.resume()
     assert only_buffer() is old and len(asked) == 1
+
+
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_the_broken_buffer_of_a_destroyed_group_is_passed_over(me):
+    """A restart skips our abort if an earlier step of its own has failed."""
+    from megatron.core import parallel_state
+
+    use_new_buffers(me)
+    name, doomed = "_EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP", dist.new_group()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parallel_state, name, doomed)
+        train_step(me, make_layer(me, "hybrid_ep"))
+    me.meet()
+    (old := only_buffer()).abort()
+    dist.destroy_process_group(doomed)
+    assert_a_new_model_trains(me)
+    megatron_integration.suspend()
+    megatron_integration.resume()
+    assert only_buffer() is not old
 
 
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)

@@ -26,19 +26,13 @@ MODEL = """
 """
 
 
-def pretrain(backend, dispatcher, *more):
+def pretrain(backend, dispatcher, *more, script="tests/programs/pretrain.py"):
     launcher, options = ([], ["--bf16"])
     if backend == "cpu":
         launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
     output = run_ranks(
         4,
-        *[
-            "-m",
-            "megatron_integration",
-            *launcher,
-            "--report-every=5",
-            "tests/programs/pretrain.py",
-        ],
+        *["-m", "megatron_integration", *launcher, "--report-every=5", script],
         *[*MODEL.split(), *options, *more, "--moe-token-dispatcher-type", dispatcher],
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
@@ -73,6 +67,24 @@ def test_pretrain_resumes_under_the_other_dispatcher(names, tmp_path):
     dispatchers, rest = pretrain("cpu", names[1], "--load", tmp_path, "--ckpt-step", "6")
     assert (dispatchers == {"HybridEPTokenDispatcher"}) == (names[1] == "hybrid_ep")
     assert len(whole) == 12 and rest == pytest.approx(whole[6:], rel=1e-4)
+
+
+@pytest.mark.ranks(backends=ONE_MOVER)
+@pytest.mark.slow
+def test_pretrain_restarts_in_process(backend, tmp_path):
+    """A rank fails in step 8, and the job goes back to step 6's checkpoint."""
+    for package in ("megatron.training", "nvidia_resiliency_ext"):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    _, whole = pretrain(backend, "hybrid_ep")
+    _, losses = pretrain(
+        backend,
+        "hybrid_ep",
+        *["--save", tmp_path, "--load", tmp_path, "--save-interval=6"],
+        *["--inprocess-restart", "--inprocess-granularity=rank"],
+        script="tests/programs/pretrain_with_a_fault.py",
+    )
+    assert losses == pytest.approx(whole[:7] + whole[6:], rel=1e-4 if backend == "cpu" else 5e-3)
 
 
 def test_the_demo_learns_a_file(tmp_path):

@@ -48,10 +48,15 @@ def forward_step(batches, model):
     return losses, loss_function
 
 
+def main(step=forward_step, **options):
+    config = pretrain_cfg_container_from_args(parse_and_validate_args())
+    set_run_config(config)
+    pretrain(config, datasets, ModelType.encoder_or_decoder, step, **options)
+
+
 if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
     # Ranks share a card, which NCCL allows if it takes them for different hosts.
     os.environ |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank-{os.environ['RANK']}"}
 utils.compile_helpers = lambda: None  # the wheel has no Makefile for them
-config = pretrain_cfg_container_from_args(parse_and_validate_args())
-set_run_config(config)
-pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)
+if __name__ == "__main__":
+    main()
