@@ -1,7 +1,8 @@
 """What a buffer costs the job's store, counted on the wire. It needs no GPU and no launcher.
 
 The ranks are threads, each with a connection of its own, and all of their requests pass through a
-relay that counts them.
+relay that counts them. One address space must hold all their mappings, so `--ranks` times
+`--ranks-per-node` can be about 2,000 at most.
 """
 
 import argparse

@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # What the manual's fragments take as given.
 GIVEN = """
-import functools, torch, hybrid_ep
+import functools, pytest, torch, hybrid_ep
 from torch.utils.checkpoint import *
 rank, num_tokens = 0, 6
 buffer = hybrid_ep.Buffer(None, hidden_size=8, num_experts=4, top_k=2, max_tokens=6, device="cpu")
@@ -24,7 +24,9 @@ def layer(x):
 AFTERWARDS = {
     "deepep.md": "assert deep_ep.Buffer.__module__.startswith('hybrid_ep.compat')",
     "interface.md": "assert rows.equal((hidden + residual)[ids.ravel().argsort(stable=True) // 2])",
-    "running.md": "assert report.slowest_rank is None and torch.equal(layer(hidden), 2 * hidden)",
+    "running.md": """assert report.slowest_rank is None
+with pytest.raises(hybrid_ep.HybridEPError, match="was aborted"):
+    layer(hidden)""",
     "static.md": "assert plan.num_rows == 4 * 256 and torch.equal(y, 2 * x)",
 }
 
