@@ -16,11 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core.config import Config
-from .._core.torch_private import set_nccl_timeout, shut_down
+from .._core.torch_private import set_gloo_timeout, set_nccl_timeout, shut_down
 from .store import StoreLost, call
 
 # Timeouts are the watchdog's. Torch's own would end the process, or could not name the culprit.
 _NEVER = timedelta(days=10)
+# For gloo's sockets, once every peer has given its address. Nothing else can end that wait.
+_SOCKET_TIME = timedelta(seconds=3)
 
 
 class Engine(Protocol):
@@ -53,7 +55,9 @@ class GlooEngine:
 
     def connect(self, source: Tensor, target: Tensor) -> None:
         config, store = self._config, self._store
-        self._group = dist.ProcessGroupGloo(store, config.node, config.nodes, _NEVER)
+        group = dist.ProcessGroupGloo(store, config.node, config.nodes, _SOCKET_TIME)
+        set_gloo_timeout(group, _NEVER)
+        self._group = group
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
         if (group := self._group) is None:

@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from datetime import timedelta
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
 from hybrid_ep._core.members import Members
-from hybrid_ep._transport import connect
+from hybrid_ep._transport import connect, engines
 from hybrid_ep._transport.diagnosis import Answer, judge
 from hybrid_ep._transport.engines import GlooEngine, NcclEngine
 from hybrid_ep._transport.store import Store
@@ -333,3 +334,32 @@ def test_an_attempt_to_reach_a_peer_that_never_comes_leaves_no_thread(me):
     for thread in set(threading.enumerate()) - before:
         thread.join(20)
         assert not thread.is_alive()
+
+
+@pytest.mark.ranks("3x1", backends=["cpu"])
+@pytest.mark.slow
+def test_a_peer_lost_once_it_has_given_its_address_leaves_no_thread(me):
+    """Gloo's listening side would wait for its call. Which side listens is a matter of chance."""
+
+    def fail(*arguments):
+        get(*arguments)
+        raise RuntimeError("lost")
+
+    get = engines._GatheredStore.get
+    if me.rank == 1:
+        me.patch(engines._GatheredStore, "get", fail)
+    for _ in range(4):
+        with pytest.raises(HybridEPError, match="could not connect"):
+            me.buffer(timeout=10_000)
+    for thread in threading.enumerate():
+        if thread.name == "hybrid_ep connect":
+            thread.join(60)
+            assert not thread.is_alive()
+
+
+@pytest.mark.ranks("2x1", backends=["cpu"])
+def test_the_limit_on_connecting_is_none_on_transfers(me):
+    me.patch(engines, "_SOCKET_TIME", timedelta(seconds=1))
+    buffer = me.buffer()
+    me.dawdle(1.5 * me.rank)
+    check_case(me, Case(), buffer)

@@ -70,6 +70,9 @@ def work(rank, first_attempt, orders):
             for number in range(3):
                 endless.step(buffer, rank, number)
             buffer.report()
+        for thread in threading.enumerate():
+            if thread.name == "hybrid_ep connect":  # to a rank that was lost just then
+                thread.join(30)
         gc.collect()
         time.sleep(0.3)  # for threads that are ending
         os.write(1, f"{json.dumps([attempt, rank, endless.held(DEVICE)])}\n".encode())
