@@ -20,7 +20,7 @@ test_torch() {
   "${PYTHON:-python3}" scripts/set_up.py --venv ".venv-$1" --torch "$1" &&
     "$python" -c "import torch; print('torch', torch.__version__)" &&
     PARTS=cpu PYTHON=$python scripts/test.sh -m "not gpu and (compile or not slow)" \
-      tests/operations tests/package/test_torch_private.py
+      tests/operations tests/nodes/test_network.py tests/package/test_torch_private.py
 }
 
 failed=()

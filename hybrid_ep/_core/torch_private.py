@@ -92,10 +92,6 @@ def set_nccl_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
-def set_gloo_timeout(backend: Any, timeout: timedelta) -> None:
-    backend._set_default_timeout(timeout)
-
-
 def shut_down(backend: Any) -> None:
     (getattr(backend, "shutdown", None) or backend._shutdown)()  # public since torch 2.7
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core.config import Config
-from .._core.torch_private import set_gloo_timeout, set_nccl_timeout, shut_down
+from .._core.torch_private import set_nccl_timeout, shut_down
 from .store import StoreLost, call
 
 # Timeouts are the watchdog's. Torch's own would end the process, or could not name the culprit.
@@ -55,8 +55,12 @@ class GlooEngine:
 
     def connect(self, source: Tensor, target: Tensor) -> None:
         config, store = self._config, self._store
-        group = dist.ProcessGroupGloo(store, config.node, config.nodes, _SOCKET_TIME)
-        set_gloo_timeout(group, _NEVER)
+        # An older torch keeps the first timeout for every transfer.
+        can_lift = hasattr(dist.ProcessGroupGloo, "set_timeout")
+        limit = _SOCKET_TIME if can_lift else _NEVER
+        group = dist.ProcessGroupGloo(store, config.node, config.nodes, limit)
+        if can_lift:
+            group.set_timeout(_NEVER)
         self._group = group
 
     def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:

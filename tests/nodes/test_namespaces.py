@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import sys
 
 import pytest
@@ -46,9 +47,9 @@ def test_a_token_crosses_the_link_once():
 @pytest.mark.parametrize(
     ("ranks", "numbers", "shared", "nodes"),
     [
-        pytest.param((2, 2), "0213", "ranks 0, 2; among ranks 1, 3.", "4 nodes of 1", id="in turn"),
-        pytest.param((3, 1), "", "ranks 0, 1, 2.", "4 nodes of 1", id="3+1"),
-        pytest.param((4, 2), "", "ranks 0, 1, 2, 3; among ranks 4, 5.", "3 nodes of 2", id="4+2"),
+        pytest.param((2, 2), "0213", ["0, 2", "1, 3"], "4 nodes of 1", id="in turn"),
+        pytest.param((3, 1), "", ["0, 1, 2"], "4 nodes of 1", id="3+1"),
+        pytest.param((4, 2), "", ["0, 1, 2, 3", "4, 5"], "3 nodes of 2", id="4+2"),
     ],
 )
 def test_odd_nodes_work_and_warn_once(ranks, numbers, shared, nodes):
@@ -56,7 +57,9 @@ def test_odd_nodes_work_and_warn_once(ranks, numbers, shared, nodes):
     right = sorted(re.findall(r"rank (\d) is right on (.*)", output))
     assert right == [(str(rank), nodes) for rank in range(sum(ranks))]
     (warning,) = re.findall(r"RuntimeWarning: .*", output)
-    assert f"Memory is shared among {shared}" in warning and f"work as {nodes}" in warning
+    sets = [f"ranks {ranks} (job ranks {ranks} on {socket.gethostname()})" for ranks in shared]
+    assert f"Memory is shared among {'; among '.join(sets)}." in warning
+    assert f"work as {nodes}" in warning
 
 
 def namespaces_of(pid):

@@ -338,6 +338,7 @@ def test_an_attempt_to_reach_a_peer_that_never_comes_leaves_no_thread(me):
 
 @pytest.mark.ranks("3x1", backends=["cpu"])
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(dist.ProcessGroupGloo, "set_timeout"), reason="needs a newer torch")
 def test_a_peer_lost_once_it_has_given_its_address_leaves_no_thread(me):
     """Gloo's listening side would wait for its call. Which side listens is a matter of chance."""
 

@@ -11,7 +11,7 @@ import hybrid_ep
 ROOT = Path(hybrid_ep.__file__).parents[1]
 ADAPTERS = ("hybrid_ep.compat", "megatron_integration")
 # Private attributes that are not the core's: those of other libraries, and the dispatcher's own.
-ALLOWED = {"_get_process_group_store", "_option_string_actions"}
+ALLOWED = {"_get_process_group_store", "_option_string_actions", "_replace"}
 ALLOWED |= {"_comm_manager", "_fp8_dispatch", "_timeout"}
 
 

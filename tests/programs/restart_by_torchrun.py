@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import threading
+import time
 
 import torch.distributed as dist
 
@@ -27,7 +28,9 @@ group = dist.ProcessGroup(store, rank, endless.RANKS)
 with endless.build(group, device, 2, 60) as buffer:
     for number in range(3):
         endless.step(buffer, rank, number)
-    os.write(1, f"{json.dumps([attempt, rank, endless.held(device)])}\n".encode())
+# Once it is closed: an open buffer has one more descriptor if this rank happened to wait.
+time.sleep(0.3)  # for threads that are ending
+os.write(1, f"{json.dumps([attempt, rank, endless.held(device)])}\n".encode())
 dist.barrier()
 if attempt < losses:
     if rank == chance.randrange(endless.RANKS):

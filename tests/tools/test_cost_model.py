@@ -10,7 +10,7 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep._core.config import Config
 from hybrid_ep._core.layout import lay_out
-from hybrid_ep._core.limits import WINDOW_STRIDE
+from hybrid_ep._core.limits import HEADER_BYTES, WINDOW_STRIDE
 from hybrid_ep._cpu import rows as move
 from hybrid_ep._cpu.layout import place
 from hybrid_ep._tools.bench.cluster import Cluster
@@ -147,7 +147,8 @@ def test_groups_too_large_to_run_have_the_librarys_layout(ranks, tokens):
     layout = lay_out(config, tokens, 8, lambda sizes: place(config, sizes))
     cost = cost_model.hybrid_ep(Job(ranks, tokens=tokens), Machine())
     assert cost.rounds == layout.sizes.rounds.most
-    assert cost.memory == pytest.approx(layout.nbytes, rel=1e-3)
+    # The model leaves out the control block.
+    assert cost.memory == pytest.approx(layout.nbytes - HEADER_BYTES, rel=1e-3)
 
 
 def test_the_rounds_hide_all_but_one_of_the_faster_link():
