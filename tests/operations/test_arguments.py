@@ -1,9 +1,11 @@
 """A wrong argument raises before anything is sent, and leaves the buffer usable."""
 
 import copy
+import gc
 import resource
 import sys
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -155,8 +157,10 @@ def test_groups_outside_torchs_tables(me):
 def test_a_cap_on_addresses_is_named_with_what_is_needed(me):
     limits = resource.getrlimit(resource.RLIMIT_AS)
     me.cleanup.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
-    resource.setrlimit(resource.RLIMIT_AS, (100 * 2**30, limits[1]))
+    gc.collect()
+    cap = (psutil.Process().memory_info().vms >> 30) + 100  # an earlier test's buffer may be alive
+    resource.setrlimit(resource.RLIMIT_AS, (cap << 30, limits[1]))
     with pytest.raises(
-        hybrid_ep.HybridEPError, match=r"128 GiB in all, but `ulimit -v` .* 100 GiB"
+        hybrid_ep.HybridEPError, match=rf"128 GiB in all, but `ulimit -v` .* {cap:,} GiB"
     ):
         me.buffer()
