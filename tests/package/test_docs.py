@@ -29,6 +29,8 @@ with pytest.raises(hybrid_ep.HybridEPError, match="was aborted"):
     layer(hidden)""",
     "static.md": "assert plan.num_rows == 4 * 256 and torch.equal(y, 2 * x)",
 }
+# An abort is final, so what the examples before it have left is checked first.
+BEFORE_ABORT = "assert torch.equal(layer(hidden), 2 * hidden)\n"
 
 
 def examples(page):
@@ -52,7 +54,7 @@ def test_the_manuals_examples():
     pages = [page for page in PAGES[1:] if examples(page) and page.name != "megatron.md"]
     assert {page.name for page in pages} == AFTERWARDS.keys()
     parts = [part for page in pages for part in (GIVEN, *examples(page), AFTERWARDS[page.name])]
-    run_python("-c", "\n".join(parts))
+    run_python("-c", "\n".join(BEFORE_ABORT * (".abort()" in part) + part for part in parts))
 
 
 @pytest.mark.megatron

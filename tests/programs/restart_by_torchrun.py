@@ -28,9 +28,11 @@ group = dist.ProcessGroup(store, rank, endless.RANKS)
 with endless.build(group, device, 2, 60) as buffer:
     for number in range(3):
         endless.step(buffer, rank, number)
-# Once it is closed: an open buffer has one more descriptor if this rank happened to wait.
+    _, *while_open = endless.held(device)
+# Descriptors are counted once it is closed: until then, a rank that happened to wait has one more.
 time.sleep(0.3)  # for threads that are ending
-os.write(1, f"{json.dumps([attempt, rank, endless.held(device)])}\n".encode())
+descriptors, *_ = endless.held(device)
+os.write(1, f"{json.dumps([attempt, rank, [descriptors, *while_open]])}\n".encode())
 dist.barrier()
 if attempt < losses:
     if rank == chance.randrange(endless.RANKS):
