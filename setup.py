@@ -64,23 +64,34 @@ def describe_build(nvcc: str, architectures: list[str], sources: list[str], fold
     # nvcc reads these itself. They stand in the command so that ninja sees them change.
     command = ["env", *(f"{name}={os.environ.get(name, '')}" for name in NVCC_VARIABLES), nvcc]
     common = ["-O3", "-std=c++17", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"]
+    if home := os.environ.get("HYBRID_EP_NCCL_HOME"):  # for transport="gin"
+        if not Path(home, "include", "nccl_device.h").exists():
+            raise CompileError(
+                f"hybrid-ep: HYBRID_EP_NCCL_HOME is {home}, which has no include/nccl_device.h. "
+                "Name the folder of NCCL 2.31 or later that holds include and lib."
+            )
+        common += ["-isystem", os.path.abspath(os.path.join(home, "include"))]
     flags = {
         ".cpp": ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")],
         # A kernel with a stack can make a launch wait for the whole device, barrier included.
         ".cu": [*targets, "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"],
+        # NCCL's puts have one, far below the kilobyte that CUDA keeps ready for each thread.
+        "gin.cu": targets,
     }
 
     def quote(*words: str) -> str:
         return shlex.join(words).replace("$", "$$")
 
     lines = [f"builddir = {folder}"]
-    for suffix, special in flags.items():
-        lines += [f"rule compile{suffix}", "  depfile = $out.d", "  deps = gcc"]
+    for rule, special in flags.items():
+        lines += [f"rule compile{rule}", "  depfile = $out.d", "  deps = gcc"]
         lines += [f"  command = {quote(*command, *common, *special)} -MD -MF $out.d -c $in -o $out"]
         lines += ["  description = nvcc $in"]
     lines += ["rule link", "  description = nvcc $out"]
-    lines += [f"  command = {quote(*command, *targets)} -shared --cudart=static $in -o $out"]
-    lines += [f"build {folder}/{name}.o: compile{Path(name).suffix} {name}" for name in sources]
+    lines += [f"  command = {quote(*command, *targets)} -shared --cudart=static -ldl $in -o $out"]
+    for path in map(Path, sources):
+        rule = path.name if path.name in flags else path.suffix
+        lines += [f"build {folder}/{path}.o: compile{rule} {path}"]
     lines += [f"build {folder}/_C.so: link {' '.join(f'{folder}/{name}.o' for name in sources)}"]
     return "\n".join(lines) + "\n"
 

@@ -25,9 +25,10 @@ struct Counters {
 // A dispatch, or a combine's backward pass, and the time until the next call's rows can move. That
 // is when the experts run, and when the ranks that have fewer rows wait for the others.
 struct Sample {
-  Counter number;  // of the dispatch, from 1; the same on every rank
-  uint32_t rows;   // real ones that came here
-  uint32_t forward;
+  Counter number;        // of the dispatch, from 1; the same on every rank
+  uint32_t rows;         // real ones that came here
+  uint32_t routed_rows;  // and that would have, without balancing
+  Counter forward;
   Counter waited_ns;  // `Counters::wait_ns` at its start
   Counter span_ns;    // 0 until the next call
   Counter wait_ns;    // of that

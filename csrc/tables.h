@@ -13,6 +13,10 @@ constexpr int kMaxNodes = 128;
 // Local rank r's window is at `windows + r * kWindowStride`, so a window can grow without moving.
 constexpr int64_t kWindowStride = int64_t{1} << 36;
 
+// In one node, a rank's tokens are cut into this many equal slices, and a plan's tables are ordered
+// by slice. A mover's chunk is a run of slices.
+constexpr int kSlices = 32;
+
 // In place of a local rank: the data is in the caller's own tensor, not in a window.
 constexpr int kLocal = -1;
 
@@ -34,6 +38,26 @@ struct alignas(8) Origin {
   int index;       // the route in the sender's window; for kLocal, the index into `probs`
 };
 
+// A copy of an expert, in a spare slot of another rank of its node.
+struct alignas(16) Replica {
+  int expert;  // among its owner's
+  int16_t local_rank;
+  int16_t slot;
+  // Of the routes that this rank publishes, it takes the expert's from this source node and route
+  // on, up to those of the next replica.
+  int node;
+  int route;
+};
+
+// A balanced plan's replicas in the whole node.
+struct Replicas {
+  Replica* list;     // [local ranks * spare experts], by expert and first row; null if unbalanced
+  int* first;        // [the node's experts + 1]: where each one's start in `list`
+  int* borrowed;     // [spare experts]: this rank's, each among its owner's experts, or -1
+  int* routed_rows;  // [1]: of this rank's own experts, wherever they went
+  int spare_experts;
+};
+
 // One of the caller's result tensors, which is filled with `poison` after a failure.
 struct Span {
   char* data;  // [bytes]
@@ -51,7 +75,8 @@ struct Range {
 // Without `entries`, entry e is row e. An entry of kNoSource is skipped.
 struct Table {
   const Item* items;   // [received tokens]
-  const Range* range;  // [1]: the part of `items` to move
+  const int* bounds;   // [slices + 1]: where each slice starts in `items`
+  int slices;          // with `items`: kSlices, or 1 for a round between nodes
   const int* entries;  // with `items`, [entries] row indices; else [count, top_k] sources
   int count;           // the number of items; with `items`, only an upper bound
   int top_k;

@@ -20,6 +20,7 @@ class MoELayer(nn.Module):
 
     With a `capacity`, the most rows on a rank, the host never waits, and the layer can be captured
     in a CUDA graph. The router is the same on every rank, so sum its gradients over the group.
+    If the buffer has `spare_experts`, idle ranks take over some of the busiest experts' rows.
     """
 
     def __init__(
@@ -41,13 +42,16 @@ class MoELayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """`x` is [tokens, hidden]."""
         probs, ids = self.router(x).float().softmax(1).topk(self.top_k)
+        balance = self.buffer.spare_experts > 0
         # A grouped GEMM needs each expert's rows in multiples of 16 bytes for its weight gradient.
-        plan = self.buffer.plan(ids, pad_multiple=16, capacity=self.capacity)
+        plan = self.buffer.plan(ids, pad_multiple=16, capacity=self.capacity, balance=balance)
+        up: Tensor = self.up
+        down: Tensor = self.down
+        if balance:
+            up, down = (torch.cat([own, hybrid_ep.replicate(own, plan)]) for own in (up, down))
         rows, row_probs = hybrid_ep.dispatch(x, plan, probs)
-        gate, value = torch._grouped_mm(rows, self.up, offs=plan.expert_offsets).chunk(2, 1)
-        rows = torch._grouped_mm(
-            nn.functional.silu(gate) * value, self.down, offs=plan.expert_offsets
-        )
+        gate, value = torch._grouped_mm(rows, up, offs=plan.expert_offsets).chunk(2, 1)
+        rows = torch._grouped_mm(nn.functional.silu(gate) * value, down, offs=plan.expert_offsets)
         return hybrid_ep.combine(rows, plan, row_probs)
 
 
@@ -66,7 +70,12 @@ def main() -> None:
 
     tokens, hidden, experts, top_k = 256, 64, 4 * ranks, 2
     with hybrid_ep.Buffer(
-        group, hidden_size=hidden, num_experts=experts, top_k=top_k, max_tokens=tokens
+        group,
+        hidden_size=hidden,
+        num_experts=experts,
+        top_k=top_k,
+        max_tokens=tokens,
+        spare_experts=1,
     ) as buffer:
         torch.manual_seed(0)
         layer = MoELayer(buffer, hidden, 128, experts, 4, top_k).to(device, torch.bfloat16)

@@ -4,6 +4,7 @@ from ._buffer import Buffer, buffers
 from ._core.errors import HybridEPError, PeerTimeout, RankMismatch, RoutingError
 from ._functions import combine, combine_with_probs, dispatch, dispatch_quantized
 from ._plan import Plan
+from ._replicas import replicate, return_gradients
 from ._stats import Report, Stats
 from ._version import __version__
 
@@ -26,4 +27,6 @@ __all__ = [
     "compat",
     "dispatch",
     "dispatch_quantized",
+    "replicate",
+    "return_gradients",
 ]

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core.config import Config
-from ._core.dtypes import FLOAT_TYPES, PROBS_TYPES, row_types
+from ._core.dtypes import ELEMENT_TYPES, FLOAT_TYPES, PROBS_TYPES, Recipe, row_types
 from ._core.layout import Layout
-from ._core.limits import MAX_CAPACITY, MAX_PAD_MULTIPLE, MAX_ROUTING_ELEMENTS, MAX_SCALES
+from ._core.limits import (
+    MAX_CAPACITY,
+    MAX_MIN_REPLICA_ROWS,
+    MAX_PAD_MULTIPLE,
+    MAX_ROUTES,
+    MAX_ROUTING_ELEMENTS,
+    MAX_SCALES,
+)
+from ._core.payload import are_experts_dense
 from ._core.tables import Request
 from ._core.torch_private import is_lazy_zero, without_dispatch_modes
 
@@ -36,6 +44,14 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return value
+
+
+def recipe(name: str, value: Any) -> Recipe:
+    if isinstance(value, bool):
+        return Recipe.FP32_SCALES if value else Recipe.NONE
+    if isinstance(value, str) and value in ("blockwise", "mxfp8"):
+        return Recipe.BLOCKWISE if value == "blockwise" else Recipe.MXFP8
+    raise TypeError(f'{name} must be True or False, or "blockwise" or "mxfp8", not {value!r}.')
 
 
 def seconds(name: str, value: Any) -> float:
@@ -79,12 +95,23 @@ def check_row_type(name: str, dtype: Any, device: torch.device) -> None:
         raise _wrong_type(name, dtype, row_types(device))
 
 
+def balancing(balance: Any, min_replica_rows: Any, config: Config) -> int:
+    """`Request.min_replica_rows`."""
+    least = integer("min_replica_rows", min_replica_rows, 0)
+    if not flag("balance", balance):
+        return -1
+    if not config.spare_experts:
+        raise ValueError("balance=True needs slots for replicas: Buffer(..., spare_experts=2).")
+    return least if least <= MAX_MIN_REPLICA_ROWS else MAX_ROUTES + 1
+
+
 def plan_request(
     routing: Any,
     pad_multiple: Any,
     capacity: Any,
     expert_capacity: Any,
     zero_unused: Any,
+    min_replica_rows: int,
     config: Config,
     static_layouts: list[Layout],
 ) -> Request:
@@ -96,9 +123,13 @@ def plan_request(
     reservation = len(static_layouts) - 1
     sizes = static_layouts[reservation].sizes
     if capacity is None and expert_capacity is None:
-        return Request(tokens, columns, int(is_map), pad_multiple)
+        return Request(
+            tokens, columns, int(is_map), pad_multiple, min_replica_rows=min_replica_rows
+        )
     if capacity is not None and expert_capacity is not None:
         raise ValueError("Give capacity or expert_capacity, not both.")
+    if capacity is None and min_replica_rows >= 0:
+        raise ValueError("balance=True evens out ranks, so it takes capacity, not expert_capacity.")
     if capacity is None:
         experts = config.local_experts
         each = row_count("expert_capacity", expert_capacity, pad_multiple, MAX_CAPACITY // experts)
@@ -112,9 +143,8 @@ def plan_request(
             "room for it, or call reserve() on every rank."
             + (f" {_AS_A_MAP}" if columns == config.num_experts and not is_map else "")
         )
-    return Request(
-        tokens, columns, int(is_map), pad_multiple, rows, each, int(zero_unused), reservation
-    )
+    static = rows, each, int(zero_unused), reservation
+    return Request(tokens, columns, int(is_map), pad_multiple, *static, min_replica_rows)
 
 
 def check_not_a_map(routing: Tensor, config: Config, top_k: int) -> None:
@@ -201,6 +231,52 @@ def check_row_scalars(name: str, scalars: Any, num_rows: int, config: Config) ->
             f"{name} must be [{num_rows}], one for each of the plan's rows, but its shape is "
             f"{list(scalars.shape)}."
         )
+
+
+def check_experts(name: str, parts: Sequence[Any], is_stacked: bool, config: Config) -> None:
+    """`parts` are a tensor for each local expert, or one of them all."""
+    for part in parts:
+        _check_tensor(name, part, config, ELEMENT_TYPES)
+        if part.is_quantized:
+            raise TypeError(f"{name} is quantised by torch. Pass its int_repr() and its scales.")
+        if (part.shape, part.dtype) != (parts[0].shape, parts[0].dtype):
+            raise ValueError(
+                f"The experts in {name} must be alike, but one is {_described(parts[0])} and "
+                f"another {_described(part)}."
+            )
+    count = len(parts) if not is_stacked else parts[0].shape[0] if parts[0].dim() else 0
+    if count != config.local_experts:
+        raise ValueError(
+            f"{name} must have an entry for each of the {config.local_experts} local experts, but "
+            f"has {count}."
+        )
+
+
+def check_replicas(
+    name: str, replicas: Any, parts: Sequence[Tensor], is_stacked: bool, config: Config
+) -> None:
+    _check_tensor(name, replicas, config, (parts[0].dtype,))
+    shape = (config.spare_experts, *parts[0].shape[is_stacked:])
+    if replicas.shape != shape:
+        raise ValueError(
+            f"{name} must be {list(shape)}, an expert for each spare slot, but its shape is "
+            f"{list(replicas.shape)}."
+        )
+
+
+def check_writable(name: str, parts: Sequence[Tensor], is_stacked: bool) -> None:
+    for part in parts:
+        if not are_experts_dense(part, is_stacked) or part.is_conj():
+            raise ValueError(f"{name} is written in place, so it must be contiguous.")
+        if part.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} is written in place, which autograd would not follow. Detach it, or call "
+                "under torch.no_grad()."
+            )
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} of {tensor.dtype}"
 
 
 def _wrong_type(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> TypeError:

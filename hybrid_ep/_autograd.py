@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import is_ordinary
+from ._core.dtypes import Recipe
 from ._core.signature import Operation
 from ._core.torch_private import direct_apply, forward_ad_level, is_functorch_active
 from ._plan import Plan
@@ -21,18 +22,18 @@ if TYPE_CHECKING:
 # that its peers repeat. Saving this makes every rank repeat it, before its backward pass. A
 # dispatch with no gradient can save nothing, so then its combine does.
 with torch.inference_mode(False):
-    _RECOMPUTE_MARK = torch.empty(0, device="cpu")
+    RECOMPUTE_MARK = torch.empty(0, device="cpu")
 
 
 def dispatch(
-    operation: Operation, x: Tensor, plan: Plan, probs: Tensor | None
+    operation: Operation, x: Tensor, plan: Plan, probs: Tensor | None, recipe: Recipe
 ) -> tuple[Tensor, Tensor | None]:
-    if _needs_gradient(x, probs):
+    if needs_gradient(x, probs):
         apply = _Dispatch.apply if is_functorch_active() else _APPLY_DISPATCH
-        result: tuple[Tensor, Tensor | None] = apply(x, probs, plan, operation)
+        result: tuple[Tensor, Tensor | None] = apply(x, probs, plan, operation, recipe)
         return result
     plan._unmarked |= torch.is_grad_enabled()
-    return plan._exchange.dispatch(operation, plan._tables or plan._unpack(), x, probs)
+    return plan._exchange.dispatch(operation, plan._tables or plan._unpack(), x, probs, recipe)
 
 
 def dispatch_quantized(
@@ -44,13 +45,13 @@ def dispatch_quantized(
     return plan._exchange.dispatch_quantized(plan._tables or plan._unpack(), x, probs, scales)
 
 
-def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
-    if _needs_gradient(rows, weights):
+def combine(rows: Tensor, plan: Plan, weights: Tensor | None, recipe: Recipe) -> Tensor:
+    if needs_gradient(rows, weights):
         apply = _Combine.apply if is_functorch_active() else _APPLY_COMBINE
-        result: Tensor = apply(rows, weights, plan)
+        result: Tensor = apply(rows, weights, plan, recipe)
         return result
     tables = plan._tables or plan._unpack()
-    return plan._exchange.combine(Operation.COMBINE, tables, rows, weights, None)[0]
+    return plan._exchange.combine(Operation.COMBINE, tables, rows, weights, None, recipe)[0]
 
 
 def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,32 +90,33 @@ def combine_gradients(
     y_grad: Tensor,
     weights: Tensor | None,
     rows: Tensor | None,
+    recipe: Recipe,
 ) -> tuple[Tensor | None, Tensor | None]:
     """`rows` is needed, and given, only for the weights' gradient."""
     if weights is None:
         rows_grad, weights_grad = exchange.dispatch(
-            Operation.COMBINE_BACKWARD, tables, y_grad, None
+            Operation.COMBINE_BACKWARD, tables, y_grad, None, recipe
         )
     else:
-        rows_grad, weights_grad = exchange.dispatch_weighted(tables, y_grad, weights, rows)
+        rows_grad, weights_grad = exchange.dispatch_weighted(tables, y_grad, weights, rows, recipe)
     return rows_grad if needs[0] else None, weights_grad
 
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, probs: Tensor | None, plan: Plan, operation: Operation
+        ctx: Any, x: Tensor, probs: Tensor | None, plan: Plan, operation: Operation, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
         exchange, tables = plan._exchange, plan._tables or plan._unpack()
-        rows, row_probs = exchange.dispatch(operation, tables, x, probs)
-        x_needs, probs_need, _, _ = ctx.needs_input_grad
+        rows, row_probs = exchange.dispatch(operation, tables, x, probs, recipe)
+        x_needs, probs_need = ctx.needs_input_grad[:2]
         if not x_needs:
             ctx.mark_non_differentiable(rows)
         elif row_probs is not None and not probs_need:
             ctx.mark_non_differentiable(row_probs)
         ctx.call = plan, x.shape[1], x.dtype, None if probs is None else probs.dtype
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(_RECOMPUTE_MARK)
+        ctx.save_for_backward(RECOMPUTE_MARK)
         return rows, row_probs
 
     @staticmethod
@@ -128,33 +130,34 @@ class _Dispatch(torch.autograd.Function):
             row = torch.zeros(hidden if needs[0] else 0, dtype=dtype, device=device)
             rows_grad = row.expand(num_rows, -1)
         if row_probs_grad is not None:
-            row_probs_grad = _ordinary(row_probs_grad)
+            row_probs_grad = ordinary(row_probs_grad)
         elif needs[1]:
             row_probs_grad = torch.zeros(num_rows, dtype=probs_dtype, device=device)
-        grads = dispatch_gradients(
-            *_for_backward(plan), needs, _ordinary(rows_grad), row_probs_grad
-        )
-        return *grads, None, None
+        grads = dispatch_gradients(*_for_backward(plan), needs, ordinary(rows_grad), row_probs_grad)
+        return *grads, None, None, None
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor | None, plan: Plan) -> Tensor:
-        ctx.plan = plan
+    def forward(
+        ctx: Any, rows: Tensor, weights: Tensor | None, plan: Plan, recipe: Recipe
+    ) -> Tensor:
+        ctx.plan, ctx.recipe = plan, recipe
         if weights is not None:
             ctx.save_for_backward(weights, rows if ctx.needs_input_grad[1] else None)
         elif plan._unmarked:
-            ctx.save_for_backward(None, None, _RECOMPUTE_MARK)
+            ctx.save_for_backward(None, None, RECOMPUTE_MARK)
         tables = plan._tables or plan._unpack()
-        return plan._exchange.combine(Operation.COMBINE, tables, rows, weights, None)[0]
+        return plan._exchange.combine(Operation.COMBINE, tables, rows, weights, None, recipe)[0]
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, needs, (weights, rows) = ctx.plan, ctx.needs_input_grad, (None, None)
         if saved := ctx.saved_tensors:
             weights, rows = saved[:2]
-        y_grad = _ordinary(y_grad)
-        return *combine_gradients(*_for_backward(plan), needs, y_grad, weights, rows), None
+        y_grad = ordinary(y_grad)
+        grads = combine_gradients(*_for_backward(plan), needs, y_grad, weights, rows, ctx.recipe)
+        return *grads, None, None
 
 
 class _DispatchBackward(torch.autograd.Function):
@@ -167,24 +170,27 @@ class _DispatchBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor, probs_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        probs_grad = None if probs_grad is None else _ordinary(probs_grad)
-        return *dispatch(Operation.COMBINE_BACKWARD, _ordinary(y_grad), ctx.plan, probs_grad), None
+        probs_grad = None if probs_grad is None else ordinary(probs_grad)
+        y_grad = ordinary(y_grad)
+        return *dispatch(
+            Operation.COMBINE_BACKWARD, y_grad, ctx.plan, probs_grad, Recipe.NONE
+        ), None
 
 
 class _Differentiable:
     """`Exchange`'s calls for a backward pass with `create_graph=True`, which autograd follows."""
 
     def dispatch(
-        self, operation: Operation, plan: Plan, x: Tensor, probs: Tensor | None
+        self, operation: Operation, plan: Plan, x: Tensor, probs: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
-        return dispatch(operation, x, plan, probs)
+        return dispatch(operation, x, plan, probs, recipe)
 
     def dispatch_weighted(
-        self, plan: Plan, x: Tensor, weights: Tensor, saved_rows: Tensor | None
+        self, plan: Plan, x: Tensor, weights: Tensor, saved_rows: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
         # Padding and unused rows may hold NaN. They are the rows that get a prob of zero.
         ones = x.new_ones((plan._request.tokens, plan._request.columns))
-        rows, is_real = dispatch(Operation.COMBINE_BACKWARD, x, plan, ones)
+        rows, is_real = dispatch(Operation.COMBINE_BACKWARD, x, plan, ones, recipe)
         assert is_real is not None
         wide = torch.promote_types(x.dtype, torch.float32)
 
@@ -225,7 +231,7 @@ def waited(tensor: Any) -> Any:
 _APPLY_DISPATCH, _APPLY_COMBINE = direct_apply(_Dispatch), direct_apply(_Combine)
 
 
-def _needs_gradient(matrix: Tensor, scalars: Tensor | None) -> bool:
+def needs_gradient(matrix: Tensor, scalars: Tensor | None) -> bool:
     # Forward-mode gradients go the same way, to be refused there rather than lost here.
     return (
         torch.is_grad_enabled()
@@ -238,7 +244,7 @@ def _detached(tensor: Any) -> Any:
     return tensor.detach() if tensor is not None and tensor.requires_grad else tensor
 
 
-def _ordinary(gradient: Tensor) -> Tensor:
+def ordinary(gradient: Tensor) -> Tensor:
     """Autograd may hand over lazy zeros, or a collective's result that is yet to be waited for."""
     if is_ordinary(gradient):
         return gradient

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _arguments as arguments
 from ._autograd import waited
-from ._core.config import Config
+from ._core.config import Config, choose_transport
 from ._core.limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
 from ._plan import Plan, make_plan
 from ._protocol.construction import construct
@@ -38,10 +38,13 @@ class Buffer:
         max_tokens: The most tokens on a rank. A plan that needs more grows the buffer.
         dtype: bfloat16, float16 or float32; on the CPU also float64.
         device: By default the current CUDA device if there is one, else the CPU.
-        num_sms: The most SMs that the buffer's kernels hold at once. By default all, or
-            among several nodes half, which leaves room for NCCL's.
+        num_sms: The most SMs that the buffer's kernels hold at once. By default a third of
+            the GPU's, or all for a rank alone. With peers in its node, at most half.
         ranks_per_node: The most adjacent ranks that share memory. By default, all that can.
         timeout: Seconds to wait for a peer.
+        transport: Between nodes, "nccl" for sends and receives, or "gin" for puts from the GPU.
+            By default "nccl", and on the CPU "gloo".
+        spare_experts: Slots on each rank for replicas of other ranks' experts, in balanced plans.
     """
 
     def __init__(
@@ -57,6 +60,8 @@ class Buffer:
         num_sms: int | None = None,
         ranks_per_node: int | None = None,
         timeout: float = 600.0,
+        transport: str | None = None,
+        spare_experts: int = 0,
     ) -> None:
         arguments.check_group(group)
         device = arguments.resolve_device(device)
@@ -76,6 +81,8 @@ class Buffer:
                 None if ranks_per_node is None else integer("ranks_per_node", ranks_per_node, 1)
             ),
             timeout=arguments.seconds("timeout", timeout),
+            transport=choose_transport(transport, device),
+            spare_experts=integer("spare_experts", spare_experts, 0),
         )
         self._exchange, self._nodes = construct(group, config)
         _BY_NUMBER[self._exchange.number] = self
@@ -88,6 +95,8 @@ class Buffer:
         capacity: int | None = None,
         expert_capacity: int | None = None,
         zero_unused: bool = False,
+        balance: bool = False,
+        min_replica_rows: int = 0,
     ) -> Plan:
         """Works out who sends what, and to which row. Collective.
 
@@ -102,6 +111,8 @@ class Buffer:
             capacity: The number of rows. Those that would lie past it are dropped.
             expert_capacity: Or the number that each local expert owns.
             zero_unused: Whether a static plan's unused rows, and their gradients, are zeros.
+            balance: Whether busy experts share their rows with replicas in the node's spare slots.
+            min_replica_rows: The fewest rows that a replica is made for.
         """
         exchange, routing = self._exchange, waited(routing)
         request = arguments.plan_request(
@@ -110,6 +121,7 @@ class Buffer:
             capacity,
             expert_capacity,
             zero_unused,
+            arguments.balancing(balance, min_replica_rows, exchange.config),
             exchange.config,
             exchange.static_layouts,
         )
@@ -170,6 +182,11 @@ class Buffer:
         return self._exchange.config.num_experts
 
     @property
+    def spare_experts(self) -> int:
+        """Slots on each rank for replicas of other ranks' experts."""
+        return self._exchange.config.spare_experts
+
+    @property
     def dtype(self) -> torch.dtype:
         """With `hidden_size`, the widest row."""
         return self._exchange.config.dtype
@@ -188,6 +205,11 @@ class Buffer:
     def ranks_per_node(self) -> int:
         """The ranks that were found to share memory."""
         return self._exchange.config.local_ranks
+
+    @property
+    def transport(self) -> str:
+        """What carries the rows between nodes, if there are several."""
+        return self._exchange.config.transport
 
     @property
     def nbytes(self) -> int:

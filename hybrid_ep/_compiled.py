@@ -16,11 +16,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from . import _autograd
 from ._core import torch_private
+from ._core.dtypes import Recipe
 from ._core.layout import BLOCK_VALUES
 from ._core.signature import Operation
 from ._core.tables import Counts, Request, Tables
 from ._plan import Plan, make_plan
 from ._protocol.exchange import Exchange, find_exchange
+from ._replicas import sum_gradients
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -29,19 +31,22 @@ _Packed = tuple[Tensor | None, int, list[int]]
 
 def plan(buffer: object, exchange: Exchange, routing: Tensor, request: Request) -> Plan:
     if request.static_rows < 0:
-        return _eagerly(make_plan, buffer, exchange, routing, request)
+        return eagerly(make_plan, buffer, exchange, routing, request)
     length = exchange.backend.packed_length(request, exchange.static_layouts[request.reservation])
-    sizes = [length, exchange.config.local_experts]
-    packed, *counts = _plan(routing, sizes, _number(exchange), list(request))
-    return Plan(buffer, exchange, request, Counts(*counts), None, packed)
+    sizes = [length, request.count_blocks(exchange.config)]
+    packed, real, padded, offsets, overflowed, ids = _plan(
+        routing, sizes, _number(exchange), list(request)
+    )
+    counts = Counts(real, padded, offsets, overflowed, ids if request.is_balanced else None)
+    return Plan(buffer, exchange, request, counts, None, packed)
 
 
 def dispatch(
-    operation: Operation, x: Tensor, plan: Plan, probs: Tensor | None
+    operation: Operation, x: Tensor, plan: Plan, probs: Tensor | None, recipe: Recipe
 ) -> tuple[Tensor, Tensor | None]:
     if plan._packed is None:
-        return _eagerly(_autograd.dispatch, operation, x, plan, probs)
-    rows, row_probs = _OPERATORS.dispatch(operation, _pack(plan), x, probs)
+        return eagerly(_autograd.dispatch, operation, x, plan, probs, recipe)
+    rows, row_probs = _OPERATORS.dispatch(operation, _pack(plan), x, probs, recipe)
     if not x.requires_grad:
         rows = rows.detach()
     if probs is not None and row_probs is not None and not probs.requires_grad:
@@ -53,24 +58,31 @@ def dispatch_quantized(
     x: Tensor, plan: Plan, probs: Tensor | None, scales: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     if plan._packed is None:
-        return _eagerly(_autograd.dispatch_quantized, x, plan, probs, scales)
+        return eagerly(_autograd.dispatch_quantized, x, plan, probs, scales)
     inputs = [None if tensor is None else tensor.detach() for tensor in (x, probs, scales)]
     rows, row_scales, row_probs = _dispatch_quantized(*inputs, *_pack(plan))
     return rows, row_scales, None if probs is None else row_probs
 
 
-def combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
+def combine(rows: Tensor, plan: Plan, weights: Tensor | None, recipe: Recipe) -> Tensor:
     if plan._packed is None:
-        return _eagerly(_autograd.combine, rows, plan, weights)
-    return _OPERATORS.combine(Operation.COMBINE, _pack(plan), rows, weights, None)[0]
+        return eagerly(_autograd.combine, rows, plan, weights, recipe)
+    return _OPERATORS.combine(Operation.COMBINE, _pack(plan), rows, weights, None, recipe)[0]
 
 
 def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Tensor, Tensor]:
     if plan._packed is None:
-        return _eagerly(_autograd.combine_with_probs, rows, plan, row_probs)
-    operation = Operation.DISPATCH_BACKWARD.value
-    y, probs = _combine(rows.detach(), None, row_probs.detach(), operation, *_pack(plan))
+        return eagerly(_autograd.combine_with_probs, rows, plan, row_probs)
+    operation, recipe = Operation.DISPATCH_BACKWARD.value, Recipe.NONE.value
+    y, probs = _combine(rows.detach(), None, row_probs.detach(), operation, recipe, *_pack(plan))
     return y, probs
+
+
+def replicate(parts: list[Tensor], is_stacked: bool, plan: Plan) -> Tensor:
+    config = plan._exchange.config
+    sizes = [config.local_experts, config.spare_experts]
+    result: Tensor = _replicate(parts, is_stacked, sizes, *_pack(plan))
+    return result
 
 
 def _pack(plan: Plan) -> _Packed:
@@ -98,7 +110,7 @@ def _never_compiled(function: _Function) -> _Function:
 
 
 @_never_compiled
-def _eagerly(function: Callable[..., _Result], *arguments: Any) -> _Result:
+def eagerly(function: Callable[..., _Result], *arguments: Any) -> _Result:
     return function(*arguments)
 
 
@@ -106,15 +118,15 @@ class Operators:
     """The operators behind `Exchange`'s signatures, so that the gradient rules serve both."""
 
     def dispatch(
-        self, operation: Operation, plan: _Packed, x: Tensor, probs: Tensor | None
+        self, operation: Operation, plan: _Packed, x: Tensor, probs: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
-        rows, row_probs = _dispatch(x, probs, operation.value, *plan)
+        rows, row_probs = _dispatch(x, probs, operation.value, recipe.value, *plan)
         return rows, None if probs is None else row_probs
 
     def dispatch_weighted(
-        self, plan: _Packed, x: Tensor, weights: Tensor, saved_rows: Tensor | None
+        self, plan: _Packed, x: Tensor, weights: Tensor, saved_rows: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
-        rows, dots = _dispatch_weighted(x, weights, saved_rows, *plan)
+        rows, dots = _dispatch_weighted(x, weights, saved_rows, recipe.value, *plan)
         return rows, None if saved_rows is None else dots
 
     def combine(
@@ -124,8 +136,9 @@ class Operators:
         rows: Tensor,
         weights: Tensor | None,
         row_probs: Tensor | None,
+        recipe: Recipe = Recipe.NONE,
     ) -> tuple[Tensor, Tensor | None]:
-        y, probs = _combine(rows, weights, row_probs, operation.value, *plan)
+        y, probs = _combine(rows, weights, row_probs, operation.value, recipe.value, *plan)
         return y, None if row_probs is None else probs
 
 
@@ -135,13 +148,13 @@ _OPERATORS = Operators()
 @custom_op("hybrid_ep::plan", mutates_args=())
 def _plan(
     routing: Tensor, sizes: Sequence[int], buffer: int, request: Sequence[int]
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`sizes` are the results'. They are arguments because they are part of a cached graph."""
     exchange = find_exchange(buffer)
     tables = exchange.plan(routing, Request(*request))
-    packed, (real, padded, offsets, overflowed) = exchange.backend.pack(tables), tables.counts
+    packed, (real, padded, offsets, overflowed, ids) = exchange.backend.pack(tables), tables.counts
     assert overflowed is not None
-    return packed, real, padded, offsets, overflowed
+    return packed, real, padded, offsets, overflowed, _or_empty(ids, real)
 
 
 @custom_op("hybrid_ep::dispatch", mutates_args=())
@@ -149,12 +162,13 @@ def _dispatch(
     x: Tensor,
     probs: Tensor | None,
     operation: int,
+    recipe: int,
     packed: Tensor,
     buffer: int,
     request: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, x)
-    rows, row_probs = exchange.dispatch(Operation(operation), tables, x, probs)
+    rows, row_probs = exchange.dispatch(Operation(operation), tables, x, probs, Recipe(recipe))
     return rows, _or_empty(row_probs, x)
 
 
@@ -163,12 +177,13 @@ def _dispatch_weighted(
     x: Tensor,
     weights: Tensor,
     saved: Tensor | None,
+    recipe: int,
     packed: Tensor,
     buffer: int,
     request: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, x)
-    rows, dots = exchange.dispatch_weighted(tables, x, weights, saved)
+    rows, dots = exchange.dispatch_weighted(tables, x, weights, saved, Recipe(recipe))
     return rows, _or_empty(dots, x)
 
 
@@ -192,13 +207,37 @@ def _combine(
     weights: Tensor | None,
     row_probs: Tensor | None,
     operation: int,
+    recipe: int,
     packed: Tensor,
     buffer: int,
     request: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     exchange, tables = _open(packed, buffer, request, rows)
-    y, probs = exchange.combine(Operation(operation), tables, rows, weights, row_probs)
+    y, probs = exchange.combine(
+        Operation(operation), tables, rows, weights, row_probs, Recipe(recipe)
+    )
     return y, _or_empty(probs, rows)
+
+
+@custom_op("hybrid_ep::replicate", mutates_args=())
+def _replicate(
+    parts: Sequence[Tensor],
+    is_stacked: bool,
+    sizes: Sequence[int],
+    packed: Tensor,
+    buffer: int,
+    request: Sequence[int],
+) -> Tensor:
+    """`sizes` are the local experts and the spare slots."""
+    exchange, tables = _open(packed, buffer, request, parts[0])
+    return exchange.replicate(tables, parts, is_stacked, None)
+
+
+@custom_op("hybrid_ep::sum_gradients", mutates_args=())
+def _sum_gradients(
+    gradients: Tensor, experts: int, packed: Tensor, buffer: int, request: Sequence[int]
+) -> Tensor:
+    return sum_gradients(*_open(packed, buffer, request, gradients), gradients)
 
 
 def _open(
@@ -226,10 +265,11 @@ def _rows(x: Tensor, request: Sequence[int]) -> Tensor:
 
 
 @_plan.register_fake
-def _(routing: Tensor, sizes: Sequence[int], *_: Any) -> tuple[Tensor, ...]:
-    length, experts = sizes
-    shapes: tuple[list[int], ...] = ([length], [experts], [experts], [experts], [])
-    types = (torch.int32, torch.int64, torch.int64, torch.int32, torch.bool)
+def _(routing: Tensor, sizes: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
+    length, blocks = sizes
+    ids = blocks if Request(*rest[-1]).is_balanced else 0
+    shapes: tuple[list[int], ...] = ([length], [blocks], [blocks], [blocks], [], [ids])
+    types = (torch.int32, torch.int64, torch.int64, torch.int32, torch.bool, torch.int64)
     return tuple(routing.new_empty(s, dtype=t) for s, t in zip(shapes, types, strict=True))
 
 
@@ -261,28 +301,51 @@ def _(rows: Tensor, _: Any, row_probs: Tensor | None, *rest: Any) -> tuple[Tenso
     return rows.new_empty((shape[0], rows.shape[1])), probs
 
 
+@_replicate.register_fake
+def _(parts: Sequence[Tensor], is_stacked: bool, sizes: Sequence[int], *_: Any) -> Tensor:
+    return parts[0].new_empty((sizes[1], *parts[0].shape[is_stacked:]))
+
+
+@_sum_gradients.register_fake
+def _(gradients: Tensor, experts: int, *_: Any) -> Tensor:
+    return gradients.new_empty((experts, *gradients.shape[1:]))
+
+
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, _, _, packed, *ctx.plan = inputs
+    _, _, _, _, packed, *ctx.plan = inputs
     ctx.save_for_backward(packed)
 
 
 def _dispatch_backward(ctx: Any, rows_grad: Tensor, row_probs_grad: Tensor) -> tuple[Any, ...]:
     plan, needs = (*ctx.saved_tensors, *ctx.plan), ctx.needs_input_grad
     grads = _autograd.dispatch_gradients(_OPERATORS, plan, needs, rows_grad, row_probs_grad)
-    return *grads, *[None] * 4
+    return *grads, *[None] * 5
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    rows, weights, _, _, packed, *ctx.plan = inputs
+    rows, weights, _, _, ctx.recipe, packed, *ctx.plan = inputs
     ctx.save_for_backward(packed, weights, rows if ctx.needs_input_grad[1] else None)
 
 
 def _combine_backward(ctx: Any, y_grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     packed, weights, rows = ctx.saved_tensors
     plan, needs = (packed, *ctx.plan), ctx.needs_input_grad
-    return *_autograd.combine_gradients(_OPERATORS, plan, needs, y_grad, weights, rows), *[None] * 5
+    recipe = Recipe(ctx.recipe)
+    grads = _autograd.combine_gradients(_OPERATORS, plan, needs, y_grad, weights, rows, recipe)
+    return *grads, *[None] * 6
 
 
+def _save_replicate(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _, ctx.is_stacked, (ctx.experts, _), packed, *ctx.plan = inputs
+    ctx.save_for_backward(packed)
+
+
+def _replicate_backward(ctx: Any, gradients: Tensor) -> tuple[Any, ...]:
+    total = _sum_gradients(gradients, ctx.experts, *ctx.saved_tensors, *ctx.plan)
+    return [total] if ctx.is_stacked else list(total.unbind()), *[None] * 5
+
+
+_replicate.register_autograd(_replicate_backward, setup_context=_save_replicate)
 _dispatch.register_autograd(_dispatch_backward, setup_context=_save_dispatch)
 _combine.register_autograd(_combine_backward, setup_context=_save_combine)
 
@@ -306,7 +369,10 @@ def _forbid_recomputation(mode: Any, operator: Any, *call: Any) -> Any:
 
 
 # Ranks may compile different graphs, and must still make the same calls in the same order.
-for _operator in (_plan, _dispatch, _dispatch_weighted, _dispatch_quantized, _combine):
+for _operator in (
+    *(_plan, _dispatch, _dispatch_weighted, _dispatch_quantized),
+    *(_combine, _replicate, _sum_gradients),
+):
     torch_private.keep_in_order(_operator)
     torch_private.register_tracing_rule(_operator, _forbid_recomputation)
 torch_private.show_ordered_calls_to_policies()

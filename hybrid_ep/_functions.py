@@ -6,12 +6,13 @@ from torch import Tensor
 from . import _arguments as arguments
 from . import _autograd
 from ._autograd import waited
+from ._core.dtypes import Recipe
 from ._core.signature import Operation
-from ._plan import Plan
+from ._plan import Plan, check_plan
 
 
 def dispatch(
-    x: Tensor, plan: Plan, probs: Tensor | None = None, *, fp8: bool = False
+    x: Tensor, plan: Plan, probs: Tensor | None = None, *, fp8: bool | str = False
 ) -> tuple[Tensor, Tensor | None]:
     """Sends each token to its experts. Collective, and differentiable in `x` and `probs`.
 
@@ -19,8 +20,10 @@ def dispatch(
         x: `[tokens, hidden]`.
         plan: From `Buffer.plan`.
         probs: Of the routing's shape, and any float type.
-        fp8: Send e4m3, with a scale for each 128 values. The rows still have the type of `x`, and
-            their gradient passes straight through at full precision.
+        fp8: Send e4m3. True has an fp32 scale for each 128 values. "blockwise" and "mxfp8" have
+            Transformer Engine's scales: a power of two for each 128 values, or each 32. The rows
+            still have the type of `x`, and their gradient passes straight through at full
+            precision.
 
     Returns:
         The rows, `[plan.num_rows, hidden]`, grouped by expert and padded with zeros; and each
@@ -28,12 +31,13 @@ def dispatch(
     """
     x, probs = waited(x), waited(probs)
     _check_tokens(x, plan, probs, any_type=False)
-    operation = Operation.DISPATCH_FP8 if arguments.flag("fp8", fp8) else Operation.DISPATCH
+    recipe = arguments.recipe("fp8", fp8)
+    operation = Operation.DISPATCH if recipe is Recipe.NONE else Operation.DISPATCH_FP8
     if torch.compiler.is_compiling():
         from . import _compiled  # only now, as it imports the compiler, which takes seconds
 
-        return _compiled.dispatch(operation, x, plan, probs)
-    return _autograd.dispatch(operation, x, plan, probs)
+        return _compiled.dispatch(operation, x, plan, probs, recipe)
+    return _autograd.dispatch(operation, x, plan, probs, recipe)
 
 
 def dispatch_quantized(
@@ -62,24 +66,29 @@ def dispatch_quantized(
     return _autograd.dispatch_quantized(x, plan, probs, scales)
 
 
-def combine(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+def combine(
+    rows: Tensor, plan: Plan, weights: Tensor | None = None, *, fp8_backward: bool | str = False
+) -> Tensor:
     """Sums each token's rows. Collective, and differentiable in `rows` and `weights`.
 
     Args:
         rows: `[plan.num_rows, hidden]`. Padding and unused rows are never read.
         plan: The one that the rows were dispatched with.
         weights: `[plan.num_rows]`, a factor for each row.
+        fp8_backward: Send the gradient of the result as e4m3. It takes the same values as `fp8` in
+            `dispatch`, and changes nothing in the forward pass.
 
     Returns:
         `[tokens, hidden]`, summed in fp32 in a fixed order. A token with no expert gets zeros.
     """
     rows, weights = waited(rows), waited(weights)
     _check_rows(rows, plan, "weights", weights)
+    recipe = arguments.recipe("fp8_backward", fp8_backward)
     if torch.compiler.is_compiling():
         from . import _compiled
 
-        return _compiled.combine(rows, plan, weights)
-    return _autograd.combine(rows, plan, weights)
+        return _compiled.combine(rows, plan, weights, recipe)
+    return _autograd.combine(rows, plan, weights, recipe)
 
 
 def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +115,7 @@ def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Ten
 
 
 def _check_rows(rows: Tensor, plan: Plan, name: str, scalars: Tensor | None) -> None:
-    _check_plan(plan)
+    check_plan(plan)
     config, num_rows = plan._exchange.config, plan._num_rows
     arguments.check_matrix("rows", rows, num_rows, "rows", config)
     if scalars is not None:
@@ -114,13 +123,8 @@ def _check_rows(rows: Tensor, plan: Plan, name: str, scalars: Tensor | None) -> 
 
 
 def _check_tokens(x: Tensor, plan: Plan, probs: Tensor | None, *, any_type: bool) -> None:
-    _check_plan(plan)
+    check_plan(plan)
     config, request = plan._exchange.config, plan._request
     arguments.check_matrix("x", x, request.tokens, "tokens", config, any_type=any_type)
     if probs is not None:
         arguments.check_probs(probs, (request.tokens, request.columns), config)
-
-
-def _check_plan(plan: object) -> None:
-    if not isinstance(plan, Plan):
-        raise TypeError(f"plan must come from Buffer.plan(), but is a {type(plan).__name__}.")

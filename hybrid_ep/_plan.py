@@ -11,7 +11,8 @@ from ._protocol.exchange import Exchange
 class Plan:
     """Made by `Buffer.plan`. Immutable; any number may be alive, and used in any order.
 
-    Rows are ordered by local expert, then source rank, then token, then column of the routing.
+    Rows are ordered by local expert, then source rank, then token, then column of the routing. In
+    a balanced plan, the spare slots count as further local experts.
     """
 
     __slots__ = (
@@ -61,6 +62,15 @@ class Plan:
         return self._counts.expert_offsets
 
     @property
+    def expert_ids(self) -> Tensor:
+        """Each local expert's id in the group, or -1 for an unused slot; int64, on the device."""
+        if self._counts.expert_ids is not None:
+            return self._counts.expert_ids
+        config = self._exchange.config
+        first = config.rank * config.local_experts
+        return torch.arange(first, first + config.local_experts, device=config.device)
+
+    @property
     def num_rows(self) -> int:
         """Rows that `dispatch` returns."""
         return self._num_rows
@@ -99,3 +109,8 @@ def make_plan(buffer: object, exchange: Exchange, routing: Tensor, request: Requ
     tables = exchange.plan(routing, request)
     packed = exchange.backend.pack(tables) if request.static_rows >= 0 else None
     return Plan(buffer, exchange, request, tables.counts, tables, packed)
+
+
+def check_plan(plan: object) -> None:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must come from Buffer.plan(), but is a {type(plan).__name__}.")

@@ -19,6 +19,13 @@ _HEADINGS: tuple[str, ...] = (
     *("rank", "job rank", "host", "calls", "wait ms", "transfer ms"),
     *("rows received", "dropped", "network MB", "waited most for"),
 )
+_BALANCING = (
+    "Spare experts can even it out within a node: Buffer(..., spare_experts=2) and "
+    "plan(..., balance=True)."
+)
+_MORE_BALANCING = (
+    "More spare_experts, or a lower min_replica_rows, may even it out further within a node."
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,11 @@ class Report:
         return self._findings.imbalance
 
     @property
+    def routing_imbalance(self) -> float:
+        """The same before balancing: with every row at its expert's owner."""
+        return self._findings.routing_imbalance
+
+    @property
     def cause(self) -> str | None:
         """None if waiting is small, "routing" if the rows explain it, and otherwise "machine"."""
         return self._findings.cause
@@ -107,6 +119,7 @@ class Report:
             "rows_dropped": sum(each.rows_dropped for each in self.stats),
             "network_bytes": sum(each.network_bytes for each in self.stats),
             "imbalance": self.imbalance,
+            "routing_imbalance": self.routing_imbalance,
             "slow_ranks": len(self.slow_ranks),
             "slowest_rank": -1 if slowest is None else slowest,
             "cause_routing": int(self.cause == "routing"),
@@ -151,13 +164,18 @@ class Report:
         if found.cause and not found.slow_ranks:
             lines.append(f"Ranks waited {found.wait * 1e3:,.1f} ms each, for one or another.")
         rows = f"In a dispatch, the busiest rank gets {found.imbalance:.2f} times the mean of rows."
+        is_balanced = found.routing_imbalance != found.imbalance
+        if is_balanced:
+            rows += f" Without balancing it would get {found.routing_imbalance:.2f} times."
         if found.cause is None:
             return [*lines, rows]
         share = f"{found.routing_wait / (found.wait or 1):.0%} of the waiting"
         if found.cause == "routing":
-            return [*lines, f"{rows} That explains {share}, so look at the routing."]
+            cure = _MORE_BALANCING if is_balanced else _BALANCING
+            return [*lines, f"{rows} The rows explain {share}, so look at the routing.", cure]
         where = "the slow ranks' machines" if found.slow_ranks else "the machines"
-        return [*lines, f"{rows} That explains only {share}, so look at {where} and host code."]
+        verdict = f"The rows explain only {share}, so look at {where} and host code."
+        return [*lines, f"{rows} {verdict}"]
 
 
 def make_report(exchange: Exchange) -> Report:
@@ -183,7 +201,8 @@ def make_report(exchange: Exchange) -> Report:
 def _describe(counters: Counters, history: History) -> list[Any]:
     """What `_record` needs. Times are in whole microseconds, which keeps the message short."""
     samples = [
-        [s.number, s.forward, s.rows, *(-(-t // 1000) for t in (s.waited_ns, s.span_ns, s.wait_ns))]
+        [s.number, s.forward, s.rows, s.routed_rows - s.rows]
+        + [-(-ns // 1000) for ns in (s.waited_ns, s.span_ns, s.wait_ns)]
         for s in history.samples
         if s.number
     ]
@@ -194,11 +213,9 @@ def _describe(counters: Counters, history: History) -> list[Any]:
 def _record(
     stats: Stats, elapsed: int = 0, dispatches: int = 0, samples: list[list[int]] | None = None
 ) -> Record:
-    calls = [
-        Call(
-            n, bool(forward), rows, before / 1e6, (span - wait) / 1e6 if span else None, wait / 1e6
-        )
-        for n, forward, rows, before, span, wait in samples or ()
-    ]
+    calls = []
+    for number, forward, rows, given_away, before, span, wait in samples or ():
+        times = before / 1e6, (span - wait) / 1e6 if span else None, wait / 1e6
+        calls.append(Call(number, bool(forward), rows, *times, rows + given_away))
     totals = stats.wait_seconds, stats.transfer_seconds, stats.rows_received
     return Record(*totals, elapsed / 1e6, dispatches, calls)

@@ -27,6 +27,7 @@ class Call(NamedTuple):
     earlier_wait: float  # since the statistics began
     busy: float | None  # None if there has been no next call
     wait: float
+    routed_rows: int | None = None  # before any balancing
 
 
 class Record(NamedTuple):
@@ -47,6 +48,7 @@ class Findings(NamedTuple):
     cause: str | None
     wait: float  # a rank's, on average
     routing_wait: float  # of that, what the rows explain
+    routing_imbalance: float
 
 
 def examine(records: Sequence[Record], resolution: float = 0) -> Findings:
@@ -87,8 +89,16 @@ def examine(records: Sequence[Record], resolution: float = 0) -> Findings:
         cause = "machine"
 
     rows = [[each.rows for each in call] for call in forward] or [[each.rows for each in records]]
-    ratios = [max(counts) / fmean(counts) for counts in rows if any(counts)]
-    return Findings(slow, lateness, fmean(ratios or [1]), cause, wait, explained)
+    routed = [
+        [each.rows if each.routed_rows is None else each.routed_rows for each in call]
+        for call in forward
+    ]
+    before, after = _imbalance(routed or rows), _imbalance(rows)
+    return Findings(slow, lateness, after, cause, wait, explained, before)
+
+
+def _imbalance(dispatches: list[list[int]]) -> float:
+    return fmean([max(rows) / fmean(rows) for rows in dispatches if any(rows)] or [1])
 
 
 def _waits_in_parts(waits: list[float], forward: list[list[Call]]) -> list[list[float]]:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH_IF_MISSING = "torch==2.13.0"
+MEGATRON_IF_MISSING = "megatron-core<0.22"
 BUILD_TOOLS = ("setuptools>=70.1", "pybind11>=2.12", "ninja")
 
 
@@ -45,7 +46,8 @@ def install(python: Path) -> None:
     print(f"Installing {missing[0]}." if missing else "Using the torch already here.", flush=True)
     pip(python, *BUILD_TOOLS, *missing)
     print("Installing hybrid-ep and megatron-core.", flush=True)
-    pip(python, "--no-build-isolation", "--editable", f"{ROOT}[megatron,test]")
+    missing = [] if importlib.util.find_spec("megatron") else [MEGATRON_IF_MISSING]
+    pip(python, "--no-build-isolation", "--editable", f"{ROOT}[megatron,test]", *missing)
 
 
 def create_with_own_torch(folder: Path, end: str) -> None:

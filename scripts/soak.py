@@ -1,6 +1,7 @@
 """Runs every operation at random against a reference, and watches for leaks. Seeded and bounded.
 
-torchrun --nproc-per-node 4 scripts/soak.py --operations 20000
+python scripts/soak.py --ranks 8 --operations 20000
+torchrun ... scripts/soak.py
 """
 
 from __future__ import annotations
@@ -10,13 +11,15 @@ import ctypes
 import gc
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import Cluster
+from hybrid_ep._tools.bench.cluster import Cluster, choose_device
+from hybrid_ep._tools.bench.launch import launch
 from hybrid_ep._tools.doctor.stress import Stress
 
 ROUNDS = 10
@@ -58,12 +61,15 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--operations", type=int, default=2000, help="at least so many (2000)")
+    parser.add_argument("--ranks", type=int, help="start so many, under MPS if GPUs are too few")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: CUDA if there is one")
     parser.add_argument("--ranks-per-node", type=int)
     options = parser.parse_args()
     if options.operations < 1:
         parser.error(f"--operations must be at least 1, not {options.operations}")
+    if options.ranks is not None and options.ranks < 1:
+        parser.error(f"--ranks must be at least 1, not {options.ranks}")
     return options
 
 
@@ -89,10 +95,10 @@ def work(stress: Stress, operations: float) -> int:
     return stress.operations - before
 
 
-def main() -> int:
-    options = parse_options()
+def soak(options: argparse.Namespace, cluster: Cluster) -> int:
+    """Returns 1 if any rank leaks."""
     share, seed = options.operations / ROUNDS / 2, options.seed * (ROUNDS + 1)
-    with Cluster(options.device) as cluster, build(options, cluster, 0) as lasting:
+    with build(options, cluster, 0) as lasting:
         operations, history, stress = 0, [], Stress(lasting, seed)
         for number in range(1, ROUNDS + 1):
             # One buffer lasts, to show what piles up. New ones have growing left to do.
@@ -109,9 +115,18 @@ def main() -> int:
         settled = Held(*map(max, zip(*history[:WARM_UP], strict=True)))
         if leaks := all(held.exceeds(settled) for held in history[-2:]):
             print(f"LEAK on rank {cluster.rank}: from {settled} to {held}", flush=True)
-        elif cluster.rank == 0:
-            print("No wrong result, and memory, descriptors and threads are flat.", flush=True)
-    return int(leaks)
+    status = int(cluster.largest(leaks))
+    if cluster.rank == 0 and not status:
+        print("No wrong result, and memory, descriptors and threads are flat.", flush=True)
+    return status
+
+
+def main() -> int:
+    options = parse_options()
+    if options.ranks:
+        return launch(partial(soak, options), options.ranks, choose_device(options.device), 1)
+    with Cluster(options.device) as cluster:
+        return soak(options, cluster)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 
 import hybrid_ep
 
-from .reference import Reference
+from .reference import Reference, through_fp8
 
 NAN = float("nan")
 FORMS = (torch.int64, torch.bool, torch.int32, torch.int16)
@@ -74,6 +74,12 @@ class Group:
     def random_tokens(self):
         shapes = [(len(routing), self.case.hidden) for routing in self.routings]
         return [self._random(shape, self.case.dtype) for shape in shapes]
+
+    def uneven_tokens(self):
+        """Each 32 values have a size of their own, so that a neighbour's FP8 scale will not do."""
+        xs, runs = self.random_tokens(), torch.arange(self.case.hidden) // 32
+        drawn = [torch.randint(-16, 5, x.shape, generator=self._generator) for x in xs]
+        return [x * (2.0 ** e[:, runs]).to(x.dtype) for x, e in zip(xs, drawn, strict=True)]
 
     def random_rows(self):
         shapes = [(len(origins), self.case.hidden) for origins in self.reference.origins]
@@ -185,26 +191,28 @@ def check_dispatch(me, group, plan):
     assert_same(probs.grad, reference.return_probs(rank, probs_grads, probs.shape), probs.dtype)
 
 
-def check_combine(me, group, plan):
+def check_combine(me, group, plan, fp8_backward=False, create_graph=False):
     case, rank = group.case, me.rank
     all_rows, all_weights = group.random_rows(), group.random_scalars()
-    y_grads = group.random_tokens()
+    sent = group.uneven_tokens() if fp8_backward else group.random_tokens()
+    y_grads = [through_fp8(y_grad, fp8_backward) for y_grad in sent]
     rows = group.soiled(me, all_rows).requires_grad_()
     weights = group.soiled(me, all_weights).requires_grad_() if case.weighted else None
-    y = hybrid_ep.combine(rows, plan, weights)
-    y.backward(y_grads[rank].to(me.device))
+    y = hybrid_ep.combine(rows, plan, weights, fp8_backward=fp8_backward)
+    leaves = [rows] if weights is None else [rows, weights]
+    grads = torch.autograd.grad(y, leaves, sent[rank].to(me.device), create_graph=create_graph)
 
     if weights is None:
         group.assert_combined(rank, y, all_rows)
-        group.assert_dispatched(rank, rows.grad, y_grads)
+        group.assert_dispatched(rank, grads[0], y_grads)
         return
     pairs = zip(all_rows, all_weights, strict=True)
     group.assert_combined(rank, y, [r.double() * w.double()[:, None] for r, w in pairs])
     spread = group.reference.dispatch(rank, y_grads)
     scaled, products = spread * all_weights[rank].double()[:, None], spread * all_rows[rank]
-    assert_rounded(group.defined(rank, rows.grad), scaled, case.dtype, scaled.abs(), 1)
+    assert_rounded(group.defined(rank, grads[0]), scaled, case.dtype, scaled.abs(), 1)
     magnitude = products.abs().sum(1)
-    assert_rounded(weights.grad, products.sum(1), weights.dtype, magnitude, case.hidden, case.dtype)
+    assert_rounded(grads[1], products.sum(1), weights.dtype, magnitude, case.hidden, case.dtype)
 
 
 def check_case(me, case, buffer=None):

@@ -18,12 +18,14 @@ import pytest
 import torch
 
 from . import programs
-from .harness import ranks
+from .harness import TRANSPORT, ranks
 from .harness.nursery import Nursery
+from .nodes import gin
 
 BACKENDS = ("cpu", "cuda-tma", "cuda-vectorized")
 WORLD_SIZE = 8
 NODES = ("2x2", "2x4", "4x2", "3x2", "4x1")
+LONGEST_DELAY_S = 0.002  # of a put
 QUICK_GPU_SECONDS = 120  # after which a GPU test that is not slow is taken to hang
 
 # Makes `is_available` ask NVML, which leaves this process free to fork CUDA workers.
@@ -56,6 +58,11 @@ def is_slow(backend, group, groups, quick=(), slow=()):
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--no-mps", action="store_true", help="let ranks take turns on a shared GPU")
+    parser.addoption(
+        "--transport",
+        choices=("gin",),
+        help="run only the GPU's tests between nodes, with puts that overtake each other",
+    )
     parser.addoption("--part", choices=("cpu", "gpu", "alone"), help="see scripts/test.sh")
     parser.addoption("--until", type=float, help="skip what has not begun by this Unix time")
 
@@ -63,6 +70,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("--require-gpu: torch finds no CUDA device")
+    if transport := config.getoption("--transport"):
+        os.environ |= {TRANSPORT: transport} | gin.environment(longest_delay_s=LONGEST_DELAY_S)
 
 
 def pytest_generate_tests(metafunc):
@@ -91,8 +100,17 @@ def pytest_collection_finish(session):
         session.items[:] = [item for item in session.items if part_of(item) == part]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--transport"):
+        items[:] = [item for item in items if is_between_gpu_nodes(item)]
     items.sort(key=turn)
+
+
+def is_between_gpu_nodes(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    shape = parameters.get("me", (None, None))[1]
+    is_between = isinstance(shape, str) or parameters.get("nodes") == 2
+    return item.get_closest_marker("gpu") and is_between
 
 
 def part_of(item):

@@ -18,8 +18,9 @@ def routes_of(routing):
 
 
 class Reference:
-    def __init__(self, routings, num_experts, options):
-        """`options` are each rank's keyword arguments to `plan`."""
+    def __init__(self, routings, num_experts, options, blocks=None):
+        """`options` are each rank's keyword arguments to `plan`. Of a balanced plan, `blocks` has
+        each rank's routes, as (source, token, column) for each of its experts and slots."""
         self.tokens = [len(routing) for routing in routings]
         by_expert = [[] for _ in range(num_experts)]
         for source, routing in enumerate(routings):
@@ -29,7 +30,8 @@ class Reference:
         self.counts, self.padded_counts, self.offsets = [], [], []
         self.origins, self.defined, self.overflowed = [], [], []
         for rank, theirs in enumerate(options):
-            self._lay_out(by_expert[rank * share : (rank + 1) * share], **theirs)
+            own = by_expert[rank * share : (rank + 1) * share]
+            self._lay_out(own if blocks is None else blocks[rank], **theirs)
 
     def _lay_out(
         self, wanted, pad_multiple, capacity=None, expert_capacity=None, zero_unused=False
@@ -106,3 +108,17 @@ def quantise(x):
         scales.append(scale)
         restored.append(values[-1].float() * scale)
     return torch.cat(values, 1), torch.cat(scales, 1), torch.cat(restored, 1).to(x.dtype)
+
+
+def through_fp8(x, recipe):
+    """What arrives of finite tokens, for a value of `fp8` or `fp8_backward`."""
+    if isinstance(recipe, bool):
+        return quantise(x)[2] if recipe else x
+    powers = torch.tensor([2.0**exponent for exponent in range(-127, 128)], dtype=torch.float64)
+    restored = []
+    for block in x.float().double().split({"blockwise": 128, "mxfp8": 32}[recipe], 1):
+        too_small = (448 * powers < block.abs().amax(1, keepdim=True)).sum(1, keepdim=True)
+        scale = powers[too_small]
+        restored.append((block / scale).to(torch.float8_e4m3fn).double() * scale)
+    limit = min(torch.finfo(x.dtype).max, torch.finfo(torch.float32).max)
+    return torch.cat(restored, 1).clamp(-limit, limit).to(x.dtype)

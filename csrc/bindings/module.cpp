@@ -41,6 +41,7 @@ void bind_memory(py::module_& module) {
            })
       .def("attach_from_fabric", &Memory::attach_from_fabric, kUnlocked)
       .def("unmap", &Memory::unmap, kUnlocked)
+      .def("move", &Memory::move, kUnlocked)
       .def("write", &Memory::write, kUnlocked)
       .def("read", [](const Memory& self, uint64_t address, size_t bytes) {
         return unlocked_bytes([&] { return self.read(address, bytes); });
@@ -52,11 +53,9 @@ void bind_layouts(py::module_& module) {
       .def(py::init<const Config&, const WindowSizes&>(), "config"_a, "sizes"_a)
       .def_readonly("nbytes", &WindowLayout::nbytes)
       .def_readonly("staged", &WindowLayout::staged)
+      .def_readonly("replica_pitch", &WindowLayout::replica_pitch)
       .def_property_readonly("transfers", &WindowLayout::transfers)
-      .def_property_readonly("table_words", &WindowLayout::table_words)
-      .def_property_readonly("metadata_bytes", [](const WindowLayout& self) {
-        return metadata_bytes(self.sizes.rounds.most, self.sizes.rounds.tokens, self.sizes.top_k);
-      });
+      .def_property_readonly("table_words", &WindowLayout::table_words);
   py::class_<RequiredSize>(module, "RequiredSize")
       .def_readonly("tokens", &RequiredSize::tokens)
       .def_readonly("top_k", &RequiredSize::top_k)
@@ -72,35 +71,73 @@ void bind_layouts(py::module_& module) {
       .def_readonly("required", &PlanTables::required);
 }
 
-template <auto kMove, typename Rows>
-void bind_mover(py::class_<Backend>& backend, const char* name, const char* rows_name) {
-  const auto move = [name](Backend& self, Tables tables, const Rows& rows,
-                           std::optional<Round> round) {
-    kMove(make_hop(self.node, *tables.native, rows, round), rows, self.step(name));
-  };
-  backend.def(name, move, "tables"_a.none(false), py::arg(rows_name), "this"_a = py::none(),
-              kUnlocked);
+void bind_networks(py::module_& module) {
+  py::class_<Nccl>(module, "Nccl")
+      .def(py::init<const std::string&>(), "path"_a, kUnlocked)
+      .def_property_readonly("version", &Nccl::version)
+      .def("make_id",
+           [](const Nccl& self) { return unlocked_bytes([&] { return self.make_id(); }); });
+  py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
+      .def(py::init<const Nccl&, int, int>(), "nccl"_a, "rank"_a, "ranks"_a)
+      .def("join", &Communicator::join, "id"_a, "channels"_a, "host_puts"_a, kUnlocked)
+      .def("poll", &Communicator::poll, kUnlocked)
+      .def("abort", &Communicator::abort, kUnlocked)
+      .def("close", &Communicator::close, kUnlocked);
+  py::class_<Network, std::shared_ptr<Network>>(module, "Network");
+  py::class_<SendReceive, Network, std::shared_ptr<SendReceive>>(module, "SendReceive")
+      .def(py::init<std::shared_ptr<Communicator>, int>(), "communicator"_a, "device"_a)
+      .def("try_transfer", &SendReceive::try_transfer, "source"_a, "target"_a, kUnlocked);
+  py::class_<Puts, Network, std::shared_ptr<Puts>>(module, "Puts")
+      .def_static("open", &Puts::open, "communicator"_a, "device"_a, kUnlocked)
+      .def("register_window", &Puts::register_window, "address"_a, "nbytes"_a, kUnlocked)
+      .def("deregister_window", &Puts::deregister_window, kUnlocked)
+      .def("close", &Puts::close, kUnlocked)
+      .def_property_readonly("kind", &Puts::kind);
+  py::class_<Program>(module, "Program")
+      .def(py::init<std::vector<Step>, int>(), "steps"_a, "rounds"_a);
 }
 
-std::pair<int64_t, int64_t> transfer_offsets(const Backend&, Tables tables, const Round& round) {
-  const WindowLayout& layout = tables.native->layout;
-  return {layout.staged + layout.send_row(round.number) * round.pitch,
-          layout.staged + (layout.receive_row(round.number) + round.own) * round.pitch};
+// For a test that plays the network itself: the offsets and sizes of what a round sends to each
+// node, and of what it receives. With no pitch, they are those of the plan's metadata.
+auto list_parts(const Backend& self, const PlanTables& tables, int round, int64_t pitch) {
+  const auto kind = pitch ? Transfers::kDispatch : Transfers::kPlan;
+  const Transfers t = self.transfers(kind, tables, round + 1, pitch);
+  std::array<std::vector<std::pair<int64_t, int64_t>>, 2> parts;
+  for (int node = 0; node < t.nodes; ++node) {
+    for (int side : {0, 1}) {
+      const Part part = side ? t.target(round, node) : t.source(round, node);
+      parts[side].emplace_back(t.offset(part.first_row), node == t.node ? 0 : part.rows * t.pitch);
+    }
+  }
+  return parts;
 }
 
 void bind_backend(py::module_& module) {
-  const py::arg stream("stream"), signature("signature"), tables("tables");
-  py::class_<Backend> backend(module, "Backend");
-  backend
-      .def(py::init<const Config&, int, uintptr_t, const Tensor&, const Tensor&, int, bool,
+  const py::arg stream("stream"), signature("signature"), tables("tables"), program("program");
+  py::class_<Backend>(module, "Backend")
+      .def(py::init<const Config&, int, uintptr_t, const Tensor&, const Tensor&, int,
                     std::function<void()>>(),
            "config"_a, py::kw_only(), "device"_a, "windows"_a, "pinned"_a, "interrupts"_a, "sms"_a,
-           "pdl"_a, "on_wait"_a)
+           "on_wait"_a)
       .def("plan", &Backend::plan, stream, signature, "layout"_a, "request"_a, "routing"_a,
            "memory"_a, "space"_a, "counts"_a, "allocate"_a, kUnlocked)
       .def("dispatch", &Backend::dispatch, stream, signature, tables, "payload"_a, kUnlocked)
       .def("combine", &Backend::combine, stream, signature, tables, "reduction"_a, kUnlocked)
-      .def("break_off", &Backend::break_off, stream, signature, kUnlocked)
+      .def("replicate", &Backend::replicate, stream, signature, tables, "moved"_a, "passes"_a,
+           kUnlocked)
+      .def("plan_between", &Backend::plan_between, stream, signature, program, tables, "routing"_a,
+           "forwarded"_a, "round_counts"_a, "counts"_a, "allocate"_a, kUnlocked)
+      .def("dispatch_between", &Backend::dispatch_between, stream, signature, program, tables,
+           "payload"_a, "pitch"_a, kUnlocked)
+      .def("combine_between", &Backend::combine_between, stream, signature, program, tables,
+           "reduction"_a, "pitch"_a, kUnlocked)
+      .def("replicate_between", &Backend::replicate_between, stream, signature, program, tables,
+           "moved"_a, kUnlocked)
+      .def("list_parts", list_parts, tables, "round"_a, "pitch"_a)
+      .def("meet", &Backend::meet, stream, signature, kUnlocked)
+      .def("acquire_input", &Backend::acquire_input, stream, signature, "is_shared"_a, kUnlocked)
+      .def("leave", &Backend::leave, stream, signature, kUnlocked)
+      .def_readwrite("network", &Backend::network)
       .def("is_capturing", &Backend::is_capturing, stream)
       .def("idle", &Backend::idle, kUnlocked)
       .def_property_readonly("was_captured", &Backend::was_captured)
@@ -108,36 +145,22 @@ void bind_backend(py::module_& module) {
       .def(
           "keep_statistics", [](Backend& self, bool on) { self.node.keeps_statistics = on; },
           "on"_a)
+      .def("simulate", [](Backend& self) { self.node.meets = false; })
+      .def(
+          "stress",
+          [](Backend& self, int chunk_bytes, int64_t jitter_ns, int64_t stall_ns) {
+            self.node.chunk_bytes = chunk_bytes, self.node.delays = {jitter_ns, stall_ns};
+          },
+          "chunk_bytes"_a, "jitter_ns"_a = 0, "stall_ns"_a = 0)
       .def_readwrite("before_step", &Backend::before_step);
-
-  // The single steps.
-  backend.def("begin", &Backend::begin, stream, kUnlocked)
-      .def("end", &Backend::end, kUnlocked)
-      .def("wait_done", &Backend::wait_done, signature, kUnlocked)
-      .def("ready", &Backend::ready, signature, tables, kUnlocked)
-      .def("done", &Backend::done, kUnlocked)
-      .def("acquire_input", &Backend::acquire_input, signature, kUnlocked)
-      .def("leave", &Backend::leave, signature, kUnlocked)
-      .def("write_handshake", &Backend::write_handshake, signature, tables, kUnlocked)
-      .def("check_handshake", &Backend::check_handshake, signature, tables, kUnlocked)
-      .def("end_operation", &Backend::end_operation, "network_bytes"_a, kUnlocked)
-      .def("publish_routes", &Backend::publish_routes, tables, "routing"_a, kUnlocked)
-      .def("split_routes", &Backend::split_routes, tables, "routing"_a, "metadata"_a, kUnlocked)
-      .def("join_routes", &Backend::join_routes, tables, "sent"_a, "received"_a, "forwarded"_a,
-           "round_counts"_a, kUnlocked)
-      .def("complete_plan", &Backend::complete_plan, tables, "counts"_a, "allocate"_a, kUnlocked)
-      .def("transfer_offsets", transfer_offsets, "tables"_a.none(false), "this"_a);
-  bind_mover<stage, Payload>(backend, "stage", "payload");
-  bind_mover<pull, Payload>(backend, "pull", "payload");
-  bind_mover<push, Reduction>(backend, "push", "reduction");
-  bind_mover<sum_slots, Reduction>(backend, "sum_slots", "reduction");
-  bind_mover<sum_nodes, Reduction>(backend, "sum_nodes", "reduction");
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   py::register_exception<CudaError>(module, "CudaError", PyExc_OSError);
+  py::register_exception<NcclError>(module, "NcclError", PyExc_RuntimeError);
+  module.attr("GIN_VERSION") = Puts::built_with();
   // Where Python finds what it reads or sends: in the pinned memory, and in a window.
   module.def("pinned_bytes", &Pinned::bytes, "config"_a);
   module.attr("STATUS_OFFSET") = offsetof(Pinned, status);
@@ -145,19 +168,25 @@ PYBIND11_MODULE(_C, module) {
   module.attr("ABORTED_OFFSET") = offsetof(Control, aborted);
   module.attr("COUNTERS_OFFSET") = offsetof(WindowHeader, counters);
   module.attr("HISTORY_OFFSET") = offsetof(WindowHeader, history);
-  module.attr("HANDSHAKES_OFFSET") = offsetof(WindowHeader, handshakes);
+  module.attr("HANDSHAKES_OFFSET") = sizeof(WindowHeader);
+  module.attr("REGISTRATION_OFFSET") = offsetof(Control, registration);
   module.attr("HANDSHAKE_BYTES") = sizeof(Handshake);
   // What Python has too, since it runs without the extension. A test holds the two together.
   module.attr("MAX_LOCAL_RANKS") = kMaxNodeSize;
   module.attr("MAX_NODES") = kMaxNodes;
   module.attr("WINDOW_STRIDE") = kWindowStride;
   module.attr("HEADER_BYTES") = kHeaderBytes;
+  module.attr("SLICES") = kSlices;
+  module.attr("CHUNK_BYTES") = kChunkBytes;
   module.attr("BLOCK_VALUES") = kBlockValues;
+  module.attr("REPLICA_PIECE_BYTES") = kReplicaPieceBytes;
+  module.attr("MAX_LISTED_EXPERTS") = kMaxListedExperts;
   module.attr("HISTORY_BYTES") = sizeof(History);
   module.attr("COUNTERS_BYTES") = sizeof(Counters);
   module.attr("STATUS_BYTES") = sizeof(Status);
 
   bind_memory(module);
   bind_layouts(module);
+  bind_networks(module);
   bind_backend(module);
 }

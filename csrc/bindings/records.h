@@ -45,6 +45,16 @@ inline pybind11::object owned(PyObject* result) {
 
 namespace pybind11::detail {
 
+template <>
+struct type_caster<hybrid_ep::Recipe> {
+  PYBIND11_TYPE_CASTER(hybrid_ep::Recipe, const_name("Recipe"));
+
+  bool load(handle source, bool) {
+    value = static_cast<hybrid_ep::Recipe>(source.cast<int>());
+    return true;
+  }
+};
+
 RECORD(ElementType, FIELD(code), FIELD(itemsize), FIELD(poison));
 
 template <>
@@ -77,37 +87,52 @@ struct type_caster<hybrid_ep::Tensor> {
   }
 };
 
+// By its name, so that the two lists need not have one order.
 template <>
-struct type_caster<hybrid_ep::Tables> {
-  PYBIND11_TYPE_CASTER(hybrid_ep::Tables, const_name("Tables | None"));
+struct type_caster<hybrid_ep::Action> {
+  PYBIND11_TYPE_CASTER(hybrid_ep::Action, const_name("Action"));
 
   bool load(handle source, bool) {
-    if (source.is_none()) return true;
-    const object indices = HYBRID_EP_GET(source, indices);
-    value.native = HYBRID_EP_GET(indices, native).cast<hybrid_ep::PlanTables*>();
+    using A = hybrid_ep::Action;
+    static const std::unordered_map<std::string, A> known{{"MEET", A::kMeet},
+                                                          {"SEND_HANDSHAKE", A::kSendHandshake},
+                                                          {"CHECK_HANDSHAKE", A::kCheckHandshake},
+                                                          {"CLOSE", A::kClose},
+                                                          {"START", A::kStart},
+                                                          {"FINISH", A::kFinish},
+                                                          {"STAGE", A::kStage},
+                                                          {"PULL", A::kPull},
+                                                          {"PUSH_AND_SUM", A::kPushAndSum},
+                                                          {"SUM_NODES", A::kSumNodes},
+                                                          {"SPLIT_ROUTES", A::kSplitRoutes},
+                                                          {"JOIN_ROUTES", A::kJoinRoutes},
+                                                          {"COMPLETE_PLAN", A::kCompletePlan},
+                                                          {"REPLICATE", A::kReplicate}};
+    value = known.at(HYBRID_EP_GET(source, name).cast<std::string>());
     return true;
   }
 };
 
 RECORD(Config, FIELD(local_rank), FIELD(local_ranks), FIELD(node), FIELD(nodes), FIELD(num_experts),
-       FIELD(local_experts), FIELD(max_tokens), FIELD(top_k), FIELD(timeout));
+       FIELD(local_experts), FIELD(spare_experts), FIELD(max_tokens), FIELD(top_k), FIELD(timeout));
 RECORD(Rounds, FIELD(most), FIELD(tokens), FIELD(span), FIELD(buffer_rows), FIELD(widest_pitch));
 RECORD(WindowSizes, FIELD(max_tokens), FIELD(top_k), FIELD(token_bytes), FIELD(slots_per_token),
-       FIELD(routes), FIELD(start), FIELD(rounds));
-RECORD(Round, FIELD(number), FIELD(first_token), FIELD(tokens), FIELD(own), FIELD(forwarded),
-       FIELD(pitch), FIELD(last));
+       FIELD(routes), FIELD(start), FIELD(replica_bytes), FIELD(rounds));
+RECORD(Step, FIELD(action), FIELD(round), FIELD(meets));
 RECORD(Request, FIELD(tokens), FIELD(columns), FIELD(is_map), FIELD(pad_multiple),
-       FIELD(static_rows), FIELD(expert_capacity), FIELD(zero_unused));
+       FIELD(static_rows), FIELD(expert_capacity), FIELD(zero_unused), FIELD(min_replica_rows));
 RECORD(TableSpace, FIELD(rows), FIELD(tokens));
 RECORD(Counts, FIELD(tokens_per_expert), FIELD(padded_tokens_per_expert), FIELD(expert_offsets),
-       FIELD(overflowed));
-RECORD(Fp8, FIELD(row_scales));
+       FIELD(overflowed), FIELD(expert_ids));
+RECORD(Fp8, FIELD(recipe), FIELD(row_scales));
 RECORD(Scaled, FIELD(scales), FIELD(row_scales));
 RECORD(ScaleColumns, FIELD(row_scales));
-RECORD(Weighted, FIELD(weights), FIELD(saved_rows), FIELD(dots));
+RECORD(Weighted, FIELD(weights), FIELD(saved_rows), FIELD(dots), FIELD(recipe));
 RECORD(Payload, FIELD(x), FIELD(rows), FIELD(probs), FIELD(row_probs), FIELD(form),
        FIELD(is_forward), FIELD(in_place));
 RECORD(Reduction, FIELD(rows), FIELD(y), FIELD(weights), FIELD(row_probs), FIELD(probs));
+RECORD(Replication, FIELD(experts), FIELD(first_expert), FIELD(replicas), FIELD(returns),
+       FIELD(result));
 
 }  // namespace pybind11::detail
 

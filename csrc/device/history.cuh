@@ -14,15 +14,16 @@ __device__ inline bool is_chosen(uint32_t number, Counter odds) {
   return hash * odds >> 32 == 0;
 }
 
-// `rows` is null unless the call is a dispatch or a combine's backward pass. No load here depends
-// on another, so the thread waits for memory once.
+// The rows are null unless the call is a dispatch or a combine's backward pass. No load here
+// depends on another, so the thread waits for memory once.
 __device__ inline void record_call(History& history, const Counters& counters,
-                                   const int* rows = nullptr, bool forward = false) {
+                                   const int* rows = nullptr, const int* routed_rows = nullptr,
+                                   bool forward = false) {
   const Counter now = now_ns(), waited = counters.wait_ns;
   const Counter number = history.dispatches + 1, earlier = history.since_reset;
   const Counter first_at = history.first_at, open = history.open;
   const Counter span = now - history.last_at, wait = waited - history.last_waited_ns;
-  const uint32_t real_rows = rows ? *rows : 0;
+  const uint32_t real_rows = rows ? *rows : 0, routed = rows ? *routed_rows : 0;
 
   if (open) {
     history.samples[open - 1].span_ns = max(span, Counter{1});
@@ -36,7 +37,7 @@ __device__ inline void record_call(History& history, const Counters& counters,
   history.dispatches = number;
   history.since_reset = earlier + 1;
   if (!is_chosen(number, earlier / kSamples + 1)) return;
-  history.samples[number % kSamples] = {number, real_rows, forward, waited, 0, 0};
+  history.samples[number % kSamples] = {number, real_rows, routed, forward, waited, 0, 0};
   history.open = number % kSamples + 1;
 }
 

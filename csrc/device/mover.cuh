@@ -1,34 +1,16 @@
-// What all mover kernels share: reading the table, padding, and the failure check. Peers write to
+// What the workers of all movers share: tables, pieces of rows, scales and padding. Peers write to
 // windows while a kernel runs, so no pointer here or in a mover is `__restrict__`: that would let
 // the compiler use the non-coherent load path.
 #pragma once
 
-#include "device/history.cuh"
-#include "device/probs.cuh"
-#include "device/ptx.cuh"
+#include "device/herald.cuh"
 #include "device/vector.cuh"
-#include "device/warp.cuh"
-#include "kernels/movers.h"
 
 namespace hybrid_ep {
 
-// Narrows a table to its range, which only the device knows.
-__device__ inline Table resolve(Table table) {
-  if (table.items) {
-    const Range range = *table.range;
-    table.items += range.begin;
-    table.count = range.end - range.begin;
-  }
-  return table;
-}
-
-// Past the end of the table, returns an item with no entries.
-__device__ inline Item load_item(const Table& table, uint32_t index) {
-  if (index >= static_cast<uint32_t>(table.count)) return {0, 0, kLocal, 0};
-  if (table.items) return table.items[index];
-  const int token = index;
-  return {token * table.top_k, table.top_k, kLocal, token};
-}
+// Of a block's shared memory, what a mover leaves for its schedule and a few words of its own.
+constexpr int kScheduleBytes = 2048;
+static_assert(sizeof(Schedule) + 32 * sizeof(uint64_t) + 128 <= kScheduleBytes);
 
 // The item's i-th entry, or kNoSource past its last.
 __device__ inline int load_entry(const Table& table, const Item& item, int i) {
@@ -40,97 +22,104 @@ __device__ inline const char* source_address(const SumParams& p, int source) {
   return source >= 0 ? p.rows.row(source) : p.slots.row(~source);
 }
 
-// Times a mover by its first thread, which stands for all since the work is spread evenly. It holds
-// no register meanwhile. A thread of another warp counts the call.
-class Stopwatch {
- public:
-  __device__ explicit Stopwatch(const CounterUpdate& update) : update_(update) {
-    if (!update.counters || blockIdx.x != 0) return;
-    if (threadIdx.x == 0) atomicAdd(&update.counters->mover_ns, -static_cast<Counter>(now_ns()));
-    if (threadIdx.x != blockDim.x / 2 || !update.calls) return;
-    atomicAdd(&update.counters->calls, Counter{1});
-    if (update.is_forward)
-      atomicAdd(&update.counters->rows_received, static_cast<Counter>(*update.rows));
-    if (update.history)
-      record_call(*update.history, *update.counters, update.rows, update.is_forward);
-  }
-
-  __device__ ~Stopwatch() {
-    if (!update_.counters || blockIdx.x != 0 || threadIdx.x != 0) return;
-    const Counter now = now_ns();
-    atomicAdd(&update_.counters->mover_ns, now);
-    update_.counters->stepped = now;
-  }
-
- private:
-  const CounterUpdate& update_;
-};
-
-// After a failure, poisons the results and returns true: the kernel must then return at once.
-__device__ inline bool poison_if_failed(const FailureCheck& check) {
-  if (!check.failed || !*check.failed) return false;
-  poison(check.rows);
-  poison(check.scalars);
-  return true;
+// Calls `use` with a value of the widest built-in type that suits the alignment.
+template <typename Use>
+__device__ void with_word(int alignment, Use use) {
+  if (alignment == 16) return use(Word<16>{});
+  if (alignment >= 4) return use(Word<4>{});
+  use(Word<1>{});
 }
 
-// Zeroes the padding, a warp for each row. Side jobs start from the last warp, because with a short
-// table the first warps have the rows to move.
+// `lanes` lanes, of which this is `lane`, copy an item's scales to each of its rows.
+__device__ inline void scatter_scales(const ScatterParams& p, int side, const Item& item, int lane,
+                                      int lanes) {
+  const Scales& scales = p.scales;
+  if (!scales.bytes || !item.count) return;
+  with_word(scales.alignment, [&](auto word) {
+    using Unit = decltype(word);
+#pragma unroll 1
+    for (int at = lane; at * sizeof(Unit) < scales.bytes; at += lanes) {
+      word = reinterpret_cast<const Unit*>(scales.from.of(item))[at];
+#pragma unroll 1
+      for (int i = 0; i < item.count; ++i) {
+        const int row = load_entry(p.mover.tables[side], item, i);
+        if (row != kNoSource) reinterpret_cast<Unit*>(scales.out[side].row(row))[at] = word;
+      }
+    }
+  });
+}
+
+template <typename Unit>
+__device__ void zero_row(char* row, int bytes) {
+  for (int at = lane_id(); at * sizeof(Unit) < bytes; at += 32)
+    reinterpret_cast<Unit*>(row)[at] = {};
+}
+
+// The workers zero the rows that no route fills, their scales, and an element of `scalars` for each
+// if there are any. They start from the last, because with a short table the first have the jobs.
 template <int kBytes>
-__device__ void zero_rows(const Padding& padding, const Matrix& out, int row_bytes) {
-  if (!padding.count) return;
-  const int end = padding.bounds[padding.zero_unused ? 2 : 1];
-  for (int i = padding.bounds[0] + grid_warps() - 1 - grid_warp_id(); i < end; i += grid_warps()) {
-    auto* const row = reinterpret_cast<Word<kBytes>*>(out.row(padding.row_indices[i]));
-    for (int word = lane_id(); word < row_bytes / kBytes; word += 32) row[word] = {};
+__device__ void zero_padding(const ScatterParams& p, const Schedule& schedule, char* scalars,
+                             int scalar_bytes) {
+  const Padding& padding = p.padding;
+  if (!padding.count || schedule.failed) return;
+  const int workers = grid_warps() - gridDim.x, worker = workers - 1 - grid_warp_id();
+  const int first = padding.bounds[0], unused = padding.bounds[1], end = padding.bounds[2];
+#pragma unroll 1
+  for (int i = first + worker; i < (padding.zero_unused ? end : unused); i += workers) {
+    const int row = padding.row_indices[i];
+    // Any sooner, these stores would hold up the loads and the fences that the peers wait for.
+    if (schedule.chunks) SharedBarrier::at(schedule.released[0]).wait(0);
+    zero_row<Word<kBytes>>(p.out[kReads].row(row), p.row_bytes);
+    if (!p.scales.out[kReads].data) continue;
+    with_word(p.scales.alignment, [&](auto word) {
+      zero_row<decltype(word)>(p.scales.out[kReads].row(row), p.scales.bytes);
+    });
+  }
+#pragma unroll 1
+  for (int i = first + worker * 32 + lane_id(); scalars && i < end; i += workers * 32) {
+    store_scalar(scalars, padding.row_indices[i], scalar_bytes, 0);
   }
 }
 
-// `scalars` has an element for each row, or is null.
-__device__ inline void zero_scalars(const Padding& padding, char* scalars, int bytes) {
-  if (!padding.count || !scalars) return;
-  // Skips the very last warps, which are busy moving the real probs.
-  const int thread = (grid_threads() * 3 / 4 + grid_thread_id()) % grid_threads();
-  const int end = padding.bounds[2];
-  for (int i = padding.bounds[0] + thread; i < end; i += grid_threads()) {
-    store_scalar(scalars, padding.row_indices[i], bytes, 0);
-  }
-}
-
-// Everything that a scatter does besides moving rows.
 template <int kBytes>
-__device__ void scatter_side_jobs(const ScatterParams& p) {
-  scatter_probs(p.probs, ThreadGroup::whole_block());
-  zero_scalars(p.padding, p.probs.step == kPullProbs ? p.probs.by_row : nullptr, p.probs.bytes);
-  zero_rows<kBytes>(p.padding, p.out, p.row_bytes);
+__device__ void zero_padding(const ScatterParams& p, const Schedule& schedule) {
+  const Probs& probs = p.mover.probs[kReads];
+  zero_padding<kBytes>(p, schedule, probs.by_row, probs.bytes);
 }
 
-// Rows wider than a worker can hold are cut into equal chunks. A unit of work is one chunk of one
-// item. Units fit 32 bits: a row that is cut is kilobytes long, and every item has one in memory.
-struct Chunking {
-  int chunks;
-  int chunk_bytes;
+// Rows wider than a worker can hold are cut into equal pieces. Units fit 32 bits: a row that is cut
+// is kilobytes long, and every item has one in memory.
+struct Pieces {
+  int count;
+  int piece_bytes;
   int row_bytes;
+  uint64_t reciprocal;  // of `count`, times 2^64
 
-  __host__ __device__ Chunking(int row_bytes, int max_chunk_bytes, int multiple)
-      : chunks(ceil_div(row_bytes, max_chunk_bytes)),
-        chunk_bytes(chunks ? round_up(ceil_div(row_bytes, chunks), multiple) : 0),
-        row_bytes(row_bytes) {}
+  Pieces(int row_bytes, int max_piece_bytes, int multiple)
+      : count(std::max(1, ceil_div(row_bytes, max_piece_bytes))),
+        piece_bytes(round_up(ceil_div(row_bytes, count), multiple)),
+        row_bytes(row_bytes),
+        reciprocal(UINT64_MAX / count + 1) {}
 
-  int64_t most_units(const Table& table) const { return int64_t{table.count} * chunks; }
-  __device__ uint32_t units(const Table& table) const {
-    return static_cast<uint32_t>(table.count) * chunks;
+  __device__ uint32_t item(uint32_t unit) const {
+    return count == 1 ? unit : __umul64hi(unit, reciprocal);
   }
-  __device__ uint32_t item(uint32_t unit) const { return chunks <= 1 ? unit : unit / chunks; }
-  __device__ int offset(uint32_t unit) const {
-    return chunks <= 1 ? 0 : unit % chunks * chunk_bytes;
-  }
-  __device__ int bytes(uint32_t unit) const { return min(chunk_bytes, row_bytes - offset(unit)); }
+  __device__ int offset(uint32_t unit) const { return (unit - item(unit) * count) * piece_bytes; }
+  __device__ int bytes(uint32_t unit) const { return min(piece_bytes, row_bytes - offset(unit)); }
 };
 
-// One chunk of a row in a warp's registers: kWords accesses a lane, all in flight together.
+// The units in a job: up to `most`, to spread the cost of drawing it, while each of so many queues
+// still gets enough jobs to end at about the same time.
+inline int choose_batch(int64_t units, int queues, int most) {
+  constexpr int kFewestJobs = 16;
+  int batch = 1;
+  while (2 * batch <= most && 2 * batch * kFewestJobs * queues <= units) batch *= 2;
+  return batch;
+}
+
+// One piece of a row in a warp's registers: kWords accesses a lane, all in flight together.
 template <int kBytes, int kWords>
-struct Chunk {
+struct Piece {
   static constexpr int kMaxBytes = 32 * kWords * kBytes;
   Word<kBytes> words[kWords];
 

@@ -4,7 +4,6 @@
 #include "device/history.cuh"
 #include "device/ptx.cuh"
 #include "device/warp.cuh"
-#include "kernels/barrier.h"
 #include "kernels/plan.h"
 
 namespace hybrid_ep {
@@ -30,11 +29,14 @@ struct Totals {
   int bad_rank;
   int entries;
   int tokens_received;
-  int remote_tokens;
   // Over the local experts.
   int num_rows;  // with padding, before a static plan's total capacity cuts it
   int padding;
   int dropped;  // routes that found no room
+
+  __device__ int used(const RowLayout& row_layout) const {
+    return row_layout.is_static() ? min(num_rows, row_layout.num_rows) : num_rows;
+  }
 };
 
 __device__ inline void write_host_count(const HostCounts& host_counts, int word, uint32_t value) {
@@ -46,15 +48,15 @@ __device__ inline PeerRoutes read_summary(const PlanContext& c, int sender, Tota
   const int local_rank = sender_local_rank(c, sender);
   const Summary& summary = *c.at<Summary>(local_rank, c.region.summary);
   const int first = summary.first_record[c.local_rank];
-  const PeerRoutes routes{first, summary.first_record[c.local_rank + 1] - first,
-                          summary.tokens_sent[c.local_rank], summary.top_k};
+  const PeerRoutes routes{first, summary.first_record[c.local_rank + 1] - first, summary.top_k,
+                          summary.slice_tokens};
+  const int tokens_received = summary.tokens_sent[c.local_rank];
   const RequiredSize required = summary.required;
   atomicMin(&totals.bad_rank, required.bad_rank);
   atomicMax(&totals.tokens_wanted, required.tokens);
   atomicMax(&totals.top_k_wanted, required.top_k);
   atomicAdd(&totals.entries, routes.records);
-  atomicAdd(&totals.tokens_received, routes.tokens_received);
-  if (local_rank != c.local_rank) atomicAdd(&totals.remote_tokens, routes.tokens_received);
+  atomicAdd(&totals.tokens_received, tokens_received);
   return routes;
 }
 
@@ -76,6 +78,18 @@ __device__ inline void read_marks(const PlanContext& c, const Bounds& bounds) {
     bounds.entries[round] = entry;
     bounds.pulls[round] = pull;
     bounds.pushes[round] = pull - marks[c.local_ranks - 1].token_index;
+  }
+}
+
+// A warp for each sender finds where its slices start among the tokens that it sends here. `starts`
+// is [senders, kSlices + 1], in shared memory.
+__device__ inline void read_slices(const PlanContext& c, int* starts) {
+  // From the middle warp on, since those at both ends have other remote loads to make.
+  for (int sender = (warp_id() + 16) % 32; sender < c.local_ranks; sender += 32) {
+    const int* const theirs = c.at<int>(sender_local_rank(c, sender), c.region.by_slice);
+    int* const mine = starts + sender * (kSlices + 1);
+    mine[lane_id() + 1] = warp_prefix_sum(theirs[c.local_rank * kSlices + lane_id()]);
+    if (lane_id() == 0) mine[0] = 0;
   }
 }
 
@@ -162,8 +176,11 @@ __device__ inline void write_overflow(const CountParams& p, const Totals& totals
   *p.overflowed = totals.dropped || own.bad_rank != kNoRank || own.top_k > c.top_k;
 }
 
-// Runs in one block. `counts` is shared memory, with an element for each expert of the group.
-__device__ inline void count_rows(const CountParams& p, int* counts, const Handover& out) {
+// Runs in one block. `counts` is shared memory, with an element for each expert of the group. The
+// remote loads of `meanwhile()` overlap its own.
+template <typename Meanwhile>
+__device__ const Totals& count_rows(const CountParams& p, int* counts, const Handover& out,
+                                    Meanwhile meanwhile) {
   __shared__ Totals totals;
   const PlanContext& c = p.context;
   if (threadIdx.x == 0) totals = {0, 0, kNoRank};
@@ -178,40 +195,44 @@ __device__ inline void count_rows(const CountParams& p, int* counts, const Hando
     const int* const theirs = c.at<int>(i / per_sender, c.region.expert_counts);
     counts[i] = theirs[c.local_rank * per_sender + i % per_sender];
   }
-  if (c.rounds) read_marks(c, p.bounds);
+  meanwhile();
   __syncthreads();
   lay_out_experts(p, counts, out, totals);
 
-  if (threadIdx.x != 0) return;
+  if (threadIdx.x == 0) {
+    if (!p.row_layout.is_static()) write_host_counts(p, totals);
+    *out.sizes = {totals.used(p.row_layout), totals.entries, totals.tokens_received,
+                  totals.padding};
+  }
+  return totals;
+}
+
+// What only later kernels and the statistics need. One thread writes it, of a warp that a small
+// batch leaves idle.
+__device__ inline void record_plan(const CountParams& p, const Totals& totals) {
+  if (threadIdx.x != kPlanThreads - 3 * 32) return;
+  const PlanContext& c = p.context;
   const bool is_static = p.row_layout.is_static();
-  is_static ? write_overflow(p, totals) : write_host_counts(p, totals);
-  const int used = is_static ? min(totals.num_rows, p.row_layout.num_rows) : totals.num_rows;
-  *out.sizes = {used, totals.entries, totals.tokens_received, totals.padding};
+  const int used = totals.used(p.row_layout);
+  if (is_static) write_overflow(p, totals);
   *p.identity = c.alone() ? 0 : c.at<Control>(c.local_rank, 0)->epoch;
   const Bounds& bounds = p.bounds;
-  if (!c.rounds) {
-    bounds.entries[0] = bounds.pulls[0] = bounds.pushes[0] = 0;
-    bounds.entries[1] = totals.entries;
-    bounds.pulls[1] = totals.tokens_received;
-    bounds.pushes[1] = totals.remote_tokens;
-  }
+  if (!c.rounds) bounds.entries[0] = 0, bounds.entries[1] = totals.entries;
+  *bounds.most_tokens = totals.tokens_wanted;
   const int first_unused = totals.entries + totals.padding;
   bounds.idle[0] = totals.entries;
   bounds.idle[1] = first_unused;
   bounds.idle[2] = first_unused + (is_static ? p.row_layout.num_rows - used : 0);
   bounds.idle[3] = used - totals.padding;
-  atomicAdd(&p.counters->calls, Counter{1});
-  if (totals.dropped) atomicAdd(&p.counters->rows_dropped, static_cast<Counter>(totals.dropped));
-  if (p.history) record_call(*p.history, *p.counters);
+  atomicAdd(&c.counters->calls, Counter{1});
+  if (totals.dropped) atomicAdd(&c.counters->rows_dropped, static_cast<Counter>(totals.dropped));
+  if (p.history) record_call(*p.history, *c.counters);
 }
 
 // Replaces `count_rows` after a failure, since a static plan's caller goes on to use the counts.
 __device__ inline void count_nothing(const CountParams& p) {
   for (int i = threadIdx.x; i < p.context.local_experts(); i += blockDim.x) {
     p.tokens_per_expert[i] = p.padded_tokens_per_expert[i] = p.expert_offsets[i] = 0;
-  }
-  for (int round = threadIdx.x; round <= max(1, p.context.rounds); round += blockDim.x) {
-    p.bounds.pulls[round] = p.bounds.pushes[round] = 0;
   }
   if (threadIdx.x != 0) return;
   p.bounds.idle[3] = 0;

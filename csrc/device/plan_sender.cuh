@@ -33,21 +33,45 @@ struct Columns {
         size(bad + 1) {}
 };
 
+// The slices that a block counts and sorts, and their tokens.
+struct OwnSlices {
+  Range slices;
+  Range tokens;
+
+  __device__ explicit OwnSlices(const PublishParams& p) : OwnSlices(p, blockIdx.x, gridDim.x) {}
+
+  __device__ OwnSlices(const PublishParams& p, uint32_t block, uint32_t blocks)
+      : slices{static_cast<int>(block * kSlices / blocks),
+               static_cast<int>((block + 1) * kSlices / blocks)},
+        tokens{min(slices.begin * p.slice_tokens(), p.routing.tokens),
+               min(slices.end * p.slice_tokens(), p.routing.tokens)} {}
+};
+
+// Numbers a route's block of rows. Unless the plan is balanced, that is its expert.
+struct Unbalanced {
+  int experts;  // that a routing may name
+
+  __device__ int operator()(int expert, int /*route*/) const { return expert; }
+};
+
 // A thread for each token checks its routes, writes them as `Target`s, and counts them. `counts` is
 // in shared memory.
-__device__ inline void count_routes(const PublishParams& p, int* counts, Target* targets) {
+template <typename BlockOf>
+__device__ void count_routes(const PublishParams& p, int* counts, Target* targets,
+                             const BlockOf& block_of) {
   const PlanContext& c = p.context;
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) counts[i] = 0;
   __syncthreads();
 
   const Divider by_rank(c.experts / c.local_ranks);
-  const BlockShare share(p.routing.tokens);
+  const Range share = OwnSlices(p).tokens;
   for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
     const int first_route = token * p.routing.top_k;
     BitSet destinations;
     uint32_t slots = 0;
     const auto keep = [&](int route, uint32_t expert, int routing_index) {
+      expert = block_of(expert, first_route + route);
       const uint32_t local_rank = by_rank(expert);
       const bool leads = destinations.add(local_rank);
       targets[first_route + route] = {expert, local_rank, slots, leads, true};
@@ -57,7 +81,7 @@ __device__ inline void count_routes(const PublishParams& p, int* counts, Target*
       atomicAdd(&counts[columns.routes + local_rank], 1);
       if (leads) atomicAdd(&counts[columns.tokens + local_rank], 1);
     };
-    int routes = read_token(p.routing, c.experts, token, &counts[columns.max_routes],
+    int routes = read_token(p.routing, block_of.experts, token, &counts[columns.max_routes],
                             &counts[columns.bad], keep);
     for (; routes < p.routing.top_k; ++routes) {
       targets[first_route + routes] = {};
@@ -131,6 +155,7 @@ __device__ inline void write_summary(const PublishParams& p, const int* totals,
     summary.required =
         required_size(p.routing, c.local_rank, totals[columns.max_routes], totals[columns.bad]);
     summary.top_k = p.routing.top_k;
+    summary.slice_tokens = p.slice_tokens();
   }
 }
 
@@ -170,15 +195,17 @@ struct WarpCounts {
 };
 
 // A thread for each route numbers it within its expert and its destination, and writes its record.
-// `next` has the block's first numbers, in shared memory.
+// `next` has the block's first numbers, and `by_slice` is scratch; both are in shared memory.
+// `targets` may lie in `p.sources`.
 __device__ inline void sort_routes(const PublishParams& p, int* next, const int* first_record,
-                                   const Target* targets) {
+                                   const Target* targets, int* by_slice) {
   __shared__ WarpCounts expert_counts[kPlanThreads], route_counts[kMaxNodeSize],
       token_counts[kMaxNodeSize];
   const PlanContext& c = p.context;
   const Columns columns(c);
   Record* const records = c.at<Record>(c.local_rank, c.region.records);
-  const BlockShare share(p.routing.tokens);
+  const auto [slices, share] = OwnSlices(p);
+  for (int i = threadIdx.x; i < kSlices * c.local_ranks; i += blockDim.x) by_slice[i] = 0;
   const int top_k = p.routing.top_k;
   const int end = share.end * top_k, local_experts = c.experts / c.local_ranks;
   for (int first = share.begin * top_k; first < end; first += kPlanThreads) {
@@ -215,6 +242,7 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
       atomicMin(&next[expert], ~static_cast<int>(threadIdx.x));
     if (live) route_counts[local_rank].enter(same_rank);
     if (leads) token_counts[local_rank].enter(same_rank_leads);
+    if (leads) atomicAdd(&by_slice[token / p.slice_tokens() * c.local_ranks + local_rank], 1);
     __syncthreads();
     const int elected = live ? ~next[expert] : -1;
     if (live) expert_counts[elected].enter(same_expert);
@@ -246,7 +274,11 @@ __device__ inline void sort_routes(const PublishParams& p, int* next, const int*
           static_cast<uint16_t>(leads ? fanout : 0)};
     }
   }
-  if (blockIdx.x == gridDim.x - 1) write_summary(p, next, first_record);
+  for (int i = threadIdx.x; i < kSlices * c.local_ranks; i += blockDim.x) {
+    const int slice = i / c.local_ranks, local_rank = i % c.local_ranks;
+    if (slice < slices.begin || slice >= slices.end) continue;
+    c.at<int>(c.local_rank, c.region.by_slice)[local_rank * kSlices + slice] = by_slice[i];
+  }
 }
 
 }  // namespace hybrid_ep

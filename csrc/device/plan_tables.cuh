@@ -5,8 +5,8 @@
 
 namespace hybrid_ep {
 
-// One sender's records in one round. In a group of one node, all of its records.
-struct Slice {
+// One sender's records in one round. In a group of one node, its tokens in one slice.
+struct Part {
   Mark begin;
   Mark end;
 
@@ -37,9 +37,21 @@ __device__ inline int row_limit(const RowLayout& row_layout, int expert) {
   return row_layout.is_static() ? row_layout.num_rows : INT_MAX;
 }
 
-// A thread for each record that the node has for this rank. The tables are ordered by round.
+// A thread for each slice adds up where it starts for each sender.
+__device__ inline void write_slice_bounds(const FillParams& p, const int* starts) {
+  const int slice = blockDim.x - 1 - threadIdx.x, senders = p.context.local_ranks;
+  if (blockIdx.x != 0 || slice > kSlices) return;
+  int start = 0;
+#pragma unroll 2
+  for (int sender = 0; sender < senders; ++sender) start += starts[sender * (kSlices + 1) + slice];
+  p.bounds.pulls[slice] = start;
+  p.bounds.pushes[slice] = start - starts[(senders - 1) * (kSlices + 1) + slice];
+}
+
+// A thread for each record that the node has for this rank. The items are ordered by round, or in
+// one node by slice; then `starts` is from `read_slices`.
 template <bool kRounds>
-__device__ void fill_tables(const FillParams& p, const Handover& in) {
+__device__ void fill_tables(const FillParams& p, const Handover& in, const int* starts) {
   __shared__ PeerRoutes peer_routes[kMaxNodeSize];
   __shared__ int first_entry[kMaxNodeSize];
   const PlanContext& c = p.context;
@@ -52,6 +64,7 @@ __device__ void fill_tables(const FillParams& p, const Handover& in) {
     for (int sender = 0; sender < threadIdx.x; ++sender) before += peer_routes[sender].records;
     first_entry[threadIdx.x] = before;
   }
+  if (!kRounds) write_slice_bounds(p, starts);
   __syncthreads();
 
   const Mark* const marks = c.at<Mark>(c.local_rank, c.region.marks_seen);
@@ -66,18 +79,22 @@ __device__ void fill_tables(const FillParams& p, const Handover& in) {
     const Record record =
         c.at<Record>(local_rank, c.region.records)[peer_routes[sender].first_record + index];
     const int token = record.route / peer_routes[sender].top_k;
-    const int round = kRounds ? token / c.span() : 0;
-    const auto slice = [&](int of) -> Slice {
+    const int number = token / (kRounds ? c.span() : peer_routes[sender].slice_tokens);
+    // A peer that fails just now may have rows there. No mover will then read these tables.
+    if (kRounds && (record.route < 0 || number >= c.rounds || record.expert >= per_sender))
+      continue;
+    const auto part = [&](int of) -> Part {
       if (kRounds)
-        return {marks[round * c.local_ranks + of], marks[(round + 1) * c.local_ranks + of]};
-      return {{0, 0}, {peer_routes[of].records, peer_routes[of].tokens_received}};
+        return {marks[number * c.local_ranks + of], marks[(number + 1) * c.local_ranks + of]};
+      const int* const start = starts + of * (kSlices + 1) + number;
+      return {{0, start[0]}, {0, start[1]}};
     };
 
     int entry = kRounds ? index : i;
 #pragma unroll 2
     for (int other = 0; kRounds && other < c.local_ranks; ++other) {
       if (other != sender)
-        entry += other < sender ? slice(other).end.record : slice(other).begin.record;
+        entry += other < sender ? part(other).end.record : part(other).begin.record;
     }
     int row = in.first_rows[local_rank * per_sender + record.expert] + record.place;
     const int expert = kRounds ? record.expert % c.local_experts() : record.expert;
@@ -92,10 +109,11 @@ __device__ void fill_tables(const FillParams& p, const Handover& in) {
     if (!record.fanout) continue;
 
     // Interleaves the senders' tokens. In sender order, one link at a time would carry all traffic.
-    const int token_index = record.token_index - slice(sender).begin.token_index;
+    const int token_index = record.token_index - part(sender).begin.token_index;
+    if (kRounds && (token_index < 0 || token_index >= part(sender).num_tokens())) continue;
     const auto items_before = [&](int other) {
-      return slice(other).begin.token_index +
-             min(slice(other).num_tokens(), token_index + (other < sender));
+      return part(other).begin.token_index +
+             min(part(other).num_tokens(), token_index + (other < sender));
     };
     int item_index = 0;
 #pragma unroll 2

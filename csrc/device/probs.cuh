@@ -1,4 +1,4 @@
-// Moving probs, and their gradients, inside a mover's launch but outside its loop.
+// Moving probs, and their gradients, in batches. A mover's herald does it, beside the rows.
 #pragma once
 
 #include "device/warp.cuh"
@@ -6,16 +6,8 @@
 
 namespace hybrid_ep {
 
-// The threads of a block that share a side job.
-struct ThreadGroup {
-  int index;
-  int size;
-
-  // Numbered from the last thread: with a short table, the first warps have the rows to move.
-  __device__ static ThreadGroup whole_block() {
-    return {static_cast<int>(blockDim.x - 1 - threadIdx.x), static_cast<int>(blockDim.x)};
-  }
-};
+constexpr int kProbsInFlight = 4;  // of one lane
+constexpr int kProbsBatch = 32 * kProbsInFlight;
 
 __device__ inline uint64_t load_scalar(const char* at, int bytes) {
   if (bytes == 4) return *reinterpret_cast<const uint32_t*>(at);
@@ -36,79 +28,88 @@ __device__ inline void store_scalar(char* array, int index, int bytes, uint64_t 
   }
 }
 
-// The address of a route's prob in a window.
+// The address of a route's prob in a window, counted from the one that `window` is in.
 __device__ inline char* in_window(const Probs& p, int local_rank, int prob_index) {
   char* const window = p.window + local_rank * kWindowStride;
   if (!p.pitch) return window + int64_t{prob_index} * p.bytes;
   return window + prob_index / p.top_k * p.pitch + prob_index % p.top_k * p.bytes;
 }
 
-__device__ inline char* in_own_window(const Probs& p, int route) {
-  return in_window(p, 0, p.prob_indices ? p.prob_indices[route] : route);
-}
-
 __device__ inline char* element(const Probs& p, char* array, int index) {
   return array + int64_t{index} * p.bytes;
 }
 
-// The address of an entry's prob in `by_row`, or null if its route was dropped.
-__device__ inline char* in_rows(const Probs& p, int entry) {
-  const int row = p.row_indices[entry];
-  return row == kNoSource ? nullptr : element(p, p.by_row, row);
-}
-
-// Copies one scalar. A null `to` copies nothing, and a null `from` writes a zero.
-struct ScalarMove {
-  const char* from;
-  char* to;
+// The two places between which a prob moves. Either may be null: nothing is written there, and what
+// is read there is zero.
+struct ProbEnds {
+  char* token_end;
+  char* row_end;
 };
 
-// Makes the moves [begin, end), several at a time so that their loads overlap.
-template <typename Describe>
-__device__ void move_scalars(int begin, int end, int bytes, ThreadGroup threads,
-                             Describe describe) {
-  constexpr int kInFlight = 4;
-  for (int first = begin + threads.index; first < end; first += kInFlight * threads.size) {
-    ScalarMove moves[kInFlight];
-    uint64_t values[kInFlight];
+__device__ inline ProbEnds ends_of_route(const Probs& p, int route) {
+  const int routing_index = p.routing_indices[route];
+  const int row = p.sources ? p.sources[route] : kNoSource;
+  const int prob_index = p.prob_indices ? p.prob_indices[route] : route;
+  if (routing_index < 0) return {};
+  return {element(p, p.by_token, routing_index),
+          row >= 0 ? element(p, p.by_row, row) : in_window(p, 0, prob_index)};
+}
+
+__device__ inline ProbEnds ends_of_entry(const Probs& p, int entry) {
+  const Origin origin = p.origins[entry];
+  const int row = p.row_indices[entry];
+  char* const own = p.by_token ? element(p, p.by_token, origin.index) : nullptr;
+  return {origin.local_rank == kLocal ? own : in_window(p, origin.local_rank, origin.index),
+          row == kNoSource ? nullptr : element(p, p.by_row, row)};
+}
+
+__device__ inline bool goes_by_route(const Probs& p) {
+  return p.step == kStageProbs || p.step == kReturnProbs;
+}
+
+// The routes or entries whose probs move.
+__device__ inline Range all_probs(const Probs& p) {
+  if (p.step == kNoProbs) return {};
+  return goes_by_route(p) ? Range{0, p.tokens * p.top_k} : *p.entries;
+}
+
+// This block's share of them. Of routes, it has those of the tokens that it clears.
+__device__ inline Range block_probs(const Probs& p) {
+  const int each = goes_by_route(p) ? p.top_k : 1;
+  const BlockShare share(goes_by_route(p) ? Range{0, p.tokens} : all_probs(p));
+  return {share.begin * each, share.end * each};
+}
+
+// A whole warp moves the first batch of a range, with its loads in flight together.
+__device__ inline void move_probs(const Probs& p, Range range) {
+  const auto index = [&](int k) { return range.begin + k * 32 + lane_id(); };
+  ProbEnds ends[kProbsInFlight];
+  if (goes_by_route(p)) {
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      moves[k] = describe(min(first + k * threads.size, end - 1));
-      if (first + k * threads.size >= end) moves[k].to = nullptr;
-    }
+    for (int k = 0; k < kProbsInFlight; ++k)
+      ends[k] = ends_of_route(p, min(index(k), range.end - 1));
+  } else {
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      values[k] = moves[k].to && moves[k].from ? load_scalar(moves[k].from, bytes) : 0;
-    }
+    for (int k = 0; k < kProbsInFlight; ++k)
+      ends[k] = ends_of_entry(p, min(index(k), range.end - 1));
+  }
+  const bool outward = p.step == kStageProbs || p.step == kPullProbs;
+  uint64_t values[kProbsInFlight];
+  char* targets[kProbsInFlight];
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (moves[k].to) store_scalar(moves[k].to, 0, bytes, values[k]);
-    }
+  for (int k = 0; k < kProbsInFlight; ++k) {
+    const char* const from = outward ? ends[k].token_end : ends[k].row_end;
+    targets[k] = index(k) >= range.end ? nullptr : outward ? ends[k].row_end : ends[k].token_end;
+    values[k] = targets[k] && from ? load_scalar(from, p.bytes) : 0;
+  }
+#pragma unroll
+  for (int k = 0; k < kProbsInFlight; ++k) {
+    if (targets[k]) store_scalar(targets[k], 0, p.bytes, values[k]);
   }
 }
 
-// The steps that go with `scatter_rows`.
-__device__ inline void scatter_probs(const Probs& p, ThreadGroup threads) {
-  if (p.step == kStageProbs) {
-    const BlockShare share(p.tokens * p.top_k);
-    move_scalars(share.begin, share.end, p.bytes, threads, [&](int route) {
-      const int routing_index = p.routing_indices[route];
-      return ScalarMove{element(p, p.by_token, routing_index),
-                        routing_index >= 0 ? in_own_window(p, route) : nullptr};
-    });
-  } else if (p.step == kPullProbs) {
-    const BlockShare share(*p.entries);
-    move_scalars(share.begin, share.end, p.bytes, threads, [&](int entry) {
-      const Origin origin = p.origins[entry];
-      const char* from = origin.local_rank == kLocal
-                             ? element(p, p.by_token, origin.index)
-                             : in_window(p, origin.local_rank, origin.index);
-      return ScalarMove{from, in_rows(p, entry)};
-    });
-  }
-}
-
-// The whole block zeroes its share of `by_token`. A __syncthreads() must follow before `sum_probs`.
+// The whole block zeroes its share of `by_token`. A __syncthreads() must follow before it is
+// filled.
 __device__ inline void clear_probs(const Probs& p) {
   if (p.step != kReturnProbs) return;
   const BlockShare share(p.tokens);
@@ -116,28 +117,6 @@ __device__ inline void clear_probs(const Probs& p) {
   for (int routing_index = share.begin * p.columns + threadIdx.x; routing_index < end;
        routing_index += blockDim.x) {
     store_scalar(p.by_token, routing_index, p.bytes, 0);
-  }
-}
-
-// The steps that go with `sum_rows`.
-__device__ inline void sum_probs(const Probs& p, ThreadGroup threads) {
-  if (p.step == kPushProbs) {
-    const BlockShare share(*p.entries);
-    move_scalars(share.begin, share.end, p.bytes, threads, [&](int entry) {
-      const Origin origin = p.origins[entry];
-      char* to =
-          origin.local_rank == kLocal ? nullptr : in_window(p, origin.local_rank, origin.index);
-      return ScalarMove{in_rows(p, entry), to};
-    });
-  } else if (p.step == kReturnProbs) {
-    // The same tokens that this block cleared.
-    const BlockShare share(p.tokens);
-    move_scalars(share.begin * p.top_k, share.end * p.top_k, p.bytes, threads, [&](int route) {
-      const int routing_index = p.routing_indices[route],
-                row = p.sources ? p.sources[route] : kNoSource;
-      const char* from = row >= 0 ? element(p, p.by_row, row) : in_own_window(p, route);
-      return ScalarMove{from, routing_index >= 0 ? element(p, p.by_token, routing_index) : nullptr};
-    });
   }
 }
 

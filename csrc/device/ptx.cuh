@@ -32,6 +32,25 @@ __device__ inline uint64_t load_acquire(const uint64_t* address) {
   return value;
 }
 
+__device__ inline uint64_t load_relaxed(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+// Before relaxed stores, it makes each of them a release.
+__device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Adds to a count among this GPU's blocks, as a release and an acquire. Returns the old count.
+__device__ inline uint32_t add_acq_rel(uint32_t* address, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(address), "r"(amount)
+               : "memory");
+  return before;
+}
+
 // For an address that came through shared memory, which the compiler cannot tell is global.
 __device__ inline void store_global(uint4* address, uint4 value) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
@@ -68,12 +87,55 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-// PDL: publishes none of this kernel's writes. Never call it in a kernel that may wait for a peer.
+// PDL: publishes none of this kernel's writes. Never call it before a wait for a peer.
 __device__ inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// An mbarrier: eight bytes of shared memory that count arriving threads and the bytes of TMA loads.
+struct SharedBarrier {
+  uint32_t address;
+
+  __device__ static SharedBarrier at(const uint64_t& word) {
+    return {static_cast<uint32_t>(__cvta_generic_to_shared(&word))};
+  }
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  // Whether the phase of that parity is.
+  __device__ bool is_complete(uint32_t parity) const {
+    uint32_t complete;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(complete)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return complete;
+  }
+
+  __device__ void wait(uint32_t parity) const {
+    uint32_t complete;
+    do {
+#if HYBRID_EP_HAS_TMA
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(complete)
+          : "r"(address), "r"(parity)
+          : "memory");
+#else
+      complete = is_complete(parity);
+#endif
+    } while (!complete);
+  }
+};
 
 #if HYBRID_EP_HAS_TMA
 
@@ -98,43 +160,11 @@ __device__ inline void store_shared(uint32_t address, uint4 value) {
                : "memory");
 }
 
-// An mbarrier: eight bytes of shared memory that count arriving threads and the bytes of TMA loads.
-struct SharedBarrier {
-  uint32_t address;
-
-  __device__ void init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
-                 : "memory");
-  }
-
-  __device__ void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-
-  __device__ void arrive_expecting(uint32_t bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
-                 : "memory");
-  }
-
-  // Returns once the phase of that parity is complete.
-  __device__ void wait(uint32_t parity) const {
-    uint32_t complete;
-    do {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-          " selp.u32 %0, 1, 0, p; }"
-          : "=r"(complete)
-          : "r"(address), "r"(parity)
-          : "memory");
-    } while (!complete);
-  }
-};
-
 // TMA takes addresses and sizes that are multiples of 16. A load counts as one arrival.
 __device__ inline void tma_load(uint32_t shared, const void* global, uint32_t bytes,
                                 SharedBarrier barrier) {
-  barrier.arrive_expecting(bytes);
   asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared),
       "l"(global), "r"(bytes), "r"(barrier.address)

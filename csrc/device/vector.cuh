@@ -61,6 +61,28 @@ struct Vector {
     return word;
   }
 
+  // For results of arithmetic, whose NaN is a quiet one and so survives the loss of its low bits.
+  __device__ Word<kBytes> pack_toward_zero() const {
+    if constexpr (kType == kFloat32) {
+      return pack();
+    } else {
+      uint32_t parts[kParts];
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) {
+        const float low = values[2 * i], high = values[(2 * i + 1) % kSize];
+        if constexpr (kType == kBfloat16) {
+          parts[i] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+        } else {
+          const __half2 pair = __halves2half2(__float2half_rz(low), __float2half_rz(high));
+          memcpy(&parts[i], &pair, 4);
+        }
+      }
+      Word<kBytes> word;
+      memcpy(&word, parts, kBytes);
+      return word;
+    }
+  }
+
   __device__ void add(Word<kBytes> word, float weight) {
     const Vector addend = unpack(word);
 #pragma unroll
@@ -116,18 +138,24 @@ __device__ inline void store_weight(const Weights& weights, int row, float value
   }
 }
 
-// Picks `Family<type, bytes>::kernel()` for rows of a type and an alignment.
+// The widest access that the kernels which compute have, for rows of a type and an alignment.
+inline int access_bytes(Type type, int alignment) {
+  return alignment == 16 ? 16 : alignment >= 4 || type == kFloat32 ? 4 : 2;
+}
+
+// Picks `Family<type, access_bytes>::kernel()`.
 template <template <Type, int> class Family>
 auto select_kernel(Type type, int alignment) {
+  const int bytes = access_bytes(type, alignment);
   if (type == kFloat32) {
-    return alignment == 16 ? Family<kFloat32, 16>::kernel() : Family<kFloat32, 4>::kernel();
+    return bytes == 16 ? Family<kFloat32, 16>::kernel() : Family<kFloat32, 4>::kernel();
   }
   if (type == kFloat16) {
-    if (alignment == 16) return Family<kFloat16, 16>::kernel();
-    return alignment >= 4 ? Family<kFloat16, 4>::kernel() : Family<kFloat16, 2>::kernel();
+    if (bytes == 16) return Family<kFloat16, 16>::kernel();
+    return bytes == 4 ? Family<kFloat16, 4>::kernel() : Family<kFloat16, 2>::kernel();
   }
-  if (alignment == 16) return Family<kBfloat16, 16>::kernel();
-  return alignment >= 4 ? Family<kBfloat16, 4>::kernel() : Family<kBfloat16, 2>::kernel();
+  if (bytes == 16) return Family<kBfloat16, 16>::kernel();
+  return bytes == 4 ? Family<kBfloat16, 4>::kernel() : Family<kBfloat16, 2>::kernel();
 }
 
 template <template <Type, int> class Family>

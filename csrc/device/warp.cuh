@@ -11,6 +11,7 @@ constexpr uint32_t kAllLanes = 0xffffffffu;
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 __device__ inline int warp_id() { return threadIdx.x / 32; }
+__device__ inline bool is_last_warp() { return warp_id() == blockDim.x / 32 - 1; }
 __device__ inline uint32_t lanes_below() { return (1u << lane_id()) - 1; }
 
 // Numbered across the blocks first, so that a short list still spreads over every SM.
@@ -25,18 +26,6 @@ __device__ inline float warp_sum(float value) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
-}
-
-// The whole grid fills a result with its poison byte.
-__device__ inline void poison(const Span& span) {
-  // A result is an allocation of its own, so it starts on a whole word.
-  const uint32_t four = static_cast<uint8_t>(span.poison) * 0x01010101u;
-  const int64_t words = span.bytes / 16;
-#pragma unroll 1
-  for (int64_t i = grid_thread_id(); i < words; i += grid_threads()) {
-    reinterpret_cast<uint4*>(span.data)[i] = {four, four, four, four};
-  }
-  if (const int64_t i = 16 * words + grid_thread_id(); i < span.bytes) span.data[i] = span.poison;
 }
 
 // The sum over this lane and those below it.

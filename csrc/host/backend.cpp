@@ -1,4 +1,4 @@
-// The operations within a node. planning.cpp has the planner's steps.
+// The movers' operations within a node. planning.cpp has the plan, and internode.cpp the rounds.
 #include "host/backend.h"
 
 #include "host/interrupts.h"
@@ -6,8 +6,8 @@
 namespace hybrid_ep {
 
 Backend::Backend(const Config& config, int device, uintptr_t windows, const Tensor& pinned,
-                 const Tensor& interrupts, int sms, bool pdl, std::function<void()> on_wait)
-    : LaunchContext(device, sms, pdl),
+                 const Tensor& interrupts, int sms, std::function<void()> on_wait)
+    : LaunchContext(device, sms),
       node{config, reinterpret_cast<char*>(windows)},
       pinned_(pinned.as<Pinned>()),
       on_wait_(std::move(on_wait)) {
@@ -15,83 +15,41 @@ Backend::Backend(const Config& config, int device, uintptr_t windows, const Tens
   pinned_->status.interrupts = interrupts.as<uint64_t>();
 }
 
-template <typename Steps>
-void Backend::operation(uintptr_t stream, Steps steps) {
-  begin(stream);
-  try {
-    steps();
-  } catch (...) {
-    end();
-    throw;
-  }
-  end();
-}
-
-// Each operation is: wait until the window is free, write, *ready*, read, *done*. A rank that is
-// alone only reads.
-
-PlanTables Backend::plan(uintptr_t stream, uint64_t signature, const WindowLayout& layout,
-                         const Request& request, const Tensor& routing, const Tensor& memory,
-                         const TableSpace& space, const Counts& counts, const Allocate& allocate) {
-  PlanTables tables(layout, request, memory, space);
-  operation(stream, [&] {
-    const bool has_peers = node.has_peers();
-    if (has_peers) wait_done(signature);
-    if (has_peers && tables.request.is_static() && tables.layout.planning.summary != kHeaderBytes) {
-      // A later layout's slots may cover a reserved one's planning. So the ranks first agree that
-      // none is in a combine, whose pushes would corrupt the planner's scratch.
-      ready(signature, {});
-      done();
-      wait_done(signature);
-    }
-    publish_routes(tables, routing);
-    if (has_peers) ready(signature, {});
-    complete_plan(tables, counts, allocate);
-    if (has_peers) done();
-  });
-  return tables;
-}
-
 void Backend::dispatch(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                        const Payload& payload) {
-  const Hop hop = make_hop(node, tables, payload);
+  const Hop hop = make_hop(node, barrier(signature), tables, payload);
   operation(stream, [&] {
-    if (node.has_peers()) {
-      wait_done(signature);
-      stage(hop, payload, step("stage"));
-      ready(signature, {&tables});
-    }
+    if (meets()) hybrid_ep::meet(barrier(signature, &tables), step("meet"));
     pull(hop, payload, step("pull"));
-    if (!node.has_peers()) return;
-    // Tokens without scales were read where a peer's zero-copy input lies, and this step fails if
-    // one of those may have been filled meanwhile.
-    const FailureCheck pulled = has_scales(payload) ? FailureCheck{} : marking({}, payload);
-    hybrid_ep::done({barrier(signature), pulled.rows, pulled.scalars}, launcher());
   });
 }
 
 void Backend::combine(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                       const Reduction& reduction) {
-  const Hop hop = make_hop(node, tables, reduction);
+  const Hop hop = make_hop(node, barrier(signature), tables, reduction);
   operation(stream, [&] {
-    if (node.has_peers()) {
-      wait_done(signature);
-      push(hop, reduction, step("push"));
-      ready(signature, {&tables});
-    }
-    sum_slots(hop, reduction, step("sum_slots"));
-    if (node.has_peers()) done();
+    if (meets()) hybrid_ep::meet(barrier(signature, &tables), step("meet"));
+    push_and_sum(hop, reduction, step("push_and_sum"));
   });
 }
 
-bool Backend::begin(uintptr_t stream) {
-  const bool is_captured = LaunchContext::begin(stream);
+void Backend::replicate(uintptr_t stream, uint64_t signature, const PlanTables& tables,
+                        const Replication& moved, int passes) {
+  operation(stream, [&] {
+    for (int pass = 0; pass < passes; ++pass) {
+      if (meets()) hybrid_ep::meet(barrier(signature, &tables), step("meet"));
+      hybrid_ep::replicate(node, barrier(signature), tables, moved, pass, step("replicate"));
+    }
+  });
+}
+
+void Backend::begin(uintptr_t stream) {
+  LaunchContext::begin(stream);
   if (Status& status = pinned_->status; status.interrupts) {
     // A job that calls again has chosen to go on after Ctrl-C. Replaying a graph would not say so.
     status.interrupts_seen =
         was_captured() ? UINT64_MAX : __atomic_load_n(status.interrupts, __ATOMIC_ACQUIRE);
   }
-  return is_captured;
 }
 
 const Launcher& Backend::step(const char* name) {
@@ -99,14 +57,14 @@ const Launcher& Backend::step(const char* name) {
   return launcher();
 }
 
-BarrierParams Backend::barrier(uint64_t signature, Tables tables) const {
+BarrierParams Backend::barrier(uint64_t signature, const PlanTables* tables) const {
   BarrierParams p{};
   p.windows = node.windows;
   p.local_rank = node.local_rank;
   p.local_ranks = node.local_ranks;
   p.nodes = node.nodes;
   p.signature = signature;
-  p.plan = tables.native ? tables.native->identity : nullptr;
+  p.plan = tables ? tables->identity : nullptr;
   p.timeout_ns = static_cast<int64_t>(std::min(node.timeout * 1e9, 0x1p62));
   p.status = &pinned_->status;
   p.counters = &node.header()->counters;

@@ -1,12 +1,12 @@
-// One buffer's CUDA back end. Within a node, each operation is one call: `plan`, `dispatch` or
-// `combine`. Between nodes, Python runs the rounds from the same steps, between `begin` and `end`.
-// hybrid_ep/_protocol/backend.py says what each step does.
+// One buffer's CUDA back end. Each operation is one call: `plan`, `dispatch`, `combine` or
+// `replicate` within a node, and one of the same with a list of steps between nodes.
 #pragma once
 
 #include <functional>
 
 #include "host/hop.h"
 #include "host/launch_context.h"
+#include "host/network.h"
 
 namespace hybrid_ep {
 
@@ -14,10 +14,10 @@ namespace hybrid_ep {
 struct Pinned {
   Status status;
   Misrouting misrouting;
-  uint64_t host_counts[kHostCountsWords];  // and one more word for each local expert
+  uint64_t host_counts[kHostCountsWords];  // and one more word for each block of rows
 
   static int64_t bytes(const Config& config) {
-    return sizeof(Pinned) + config.local_experts * sizeof(uint64_t);
+    return sizeof(Pinned) + (config.local_experts + config.spare_experts) * sizeof(uint64_t);
   }
 };
 
@@ -29,7 +29,7 @@ class Backend : public LaunchContext {
   // `interrupts` is the process's count of Ctrl-C in pinned memory, or absent. `on_wait` is called
   // every so often while the host waits, so that Python can raise what is pending.
   Backend(const Config& config, int device, uintptr_t windows, const Tensor& pinned,
-          const Tensor& interrupts, int sms, bool pdl, std::function<void()> on_wait);
+          const Tensor& interrupts, int sms, std::function<void()> on_wait);
 
   PlanTables plan(uintptr_t stream, uint64_t signature, const WindowLayout& layout,
                   const Request& request, const Tensor& routing, const Tensor& memory,
@@ -38,58 +38,87 @@ class Backend : public LaunchContext {
                 const Payload& payload);
   void combine(uintptr_t stream, uint64_t signature, const PlanTables& tables,
                const Reduction& reduction);
+  void replicate(uintptr_t stream, uint64_t signature, const PlanTables& tables,
+                 const Replication& moved, int passes);
 
-  // `leave`, as the end of an operation that Python has broken off. This is no new call, so a
-  // Ctrl-C still ends the waits that are queued before it.
-  void break_off(uintptr_t stream, uint64_t signature) {
+  // `forwarded` is scratch for the rail's routing. `round_counts` is pinned, for an exact plan.
+  void plan_between(uintptr_t stream, uint64_t signature, const Program& program,
+                    PlanTables& tables, const Tensor& routing, const Tensor& forwarded,
+                    const Tensor& round_counts, const Counts& counts, const Allocate& allocate);
+  // `pitch` is the bytes of a token on the network.
+  void dispatch_between(uintptr_t stream, uint64_t signature, const Program& program,
+                        const PlanTables& tables, const Payload& payload, int pitch);
+  void combine_between(uintptr_t stream, uint64_t signature, const Program& program,
+                       const PlanTables& tables, const Reduction& reduction, int pitch);
+  void replicate_between(uintptr_t stream, uint64_t signature, const Program& program,
+                         const PlanTables& tables, const Replication& moved);
+  Transfers transfers(Transfers::Kind kind, const PlanTables& tables, int rounds,
+                      int64_t pitch) const;
+
+  // The barrier's steps that are operations of their own.
+  void meet(uintptr_t stream, uint64_t signature) {
+    operation(stream, [&] { hybrid_ep::meet(barrier(signature), step("meet")); });
+  }
+  // It orders the caller's fill after the buffer's earlier operations, and if the input is in the
+  // window, after the peers' reads.
+  void acquire_input(uintptr_t stream, uint64_t signature, bool is_shared) {
+    operation(stream, [&] {
+      if (is_shared) hybrid_ep::acquire_input(barrier(signature), launcher());
+    });
+  }
+  // Ends an operation that Python has broken off. This is no new call, so a Ctrl-C still ends the
+  // waits that are queued before it.
+  void leave(uintptr_t stream, uint64_t signature) {
     LaunchContext::begin(stream);
-    leave(signature);
+    hybrid_ep::leave(barrier(signature), launcher());
     end();
   }
 
-  // As `LaunchContext::begin`.
-  bool begin(uintptr_t stream);
-
-  // The barrier's steps.
-  void wait_done(uint64_t signature) { hybrid_ep::wait_done(barrier(signature), launcher()); }
-  void ready(uint64_t signature, Tables tables) {
-    hybrid_ep::ready(barrier(signature, tables), step("ready"));
-  }
-  void done() { hybrid_ep::done({barrier(0), {}, {}}, launcher()); }
-  void acquire_input(uint64_t signature) {
-    hybrid_ep::acquire_input(barrier(signature), launcher());
-  }
-  void leave(uint64_t signature) { hybrid_ep::leave(barrier(signature), launcher()); }
-  void write_handshake(uint64_t signature, Tables tables) {
-    hybrid_ep::write_handshake({barrier(signature, tables), node.header()->handshakes}, launcher());
-  }
-  void check_handshake(uint64_t signature, Tables tables) {
-    Handshake* const incoming = node.header()->handshakes + node.nodes;
-    hybrid_ep::check_handshake({barrier(signature, tables), incoming}, launcher());
-  }
-  void end_operation(int64_t bytes) { hybrid_ep::end_operation({barrier(0), bytes}, launcher()); }
-
-  // The planner's. `forwarded` is scratch for the rail's routing, and `round_counts` is pinned.
-  void publish_routes(PlanTables& tables, const Tensor& routing);
-  void split_routes(PlanTables& tables, const Tensor& routing, const Tensor& metadata);
-  void join_routes(const PlanTables& tables, const Tensor& sent, const Tensor& received,
-                   const Tensor& forwarded, const Tensor& round_counts);
-  void complete_plan(PlanTables& tables, const Counts& counts, const Allocate& allocate);
-
-  // Calls `before_step`, if there is one, and gives the launcher for that step.
-  const Launcher& step(const char* name);
-
   Node node;
+  std::shared_ptr<Network> network;  // between nodes
   std::function<void(const char*)> before_step;
 
  private:
-  template <typename Steps>
-  void operation(uintptr_t stream, Steps steps);
+  // As `LaunchContext::begin`.
+  void begin(uintptr_t stream);
 
-  BarrierParams barrier(uint64_t signature, Tables tables = {}) const;
-  PlanContext plan_context(const WindowLayout& layout) const;
-  PublishParams publish_params(const PlanTables& tables) const;
-  FillParams fill_params(const PlanTables& tables) const;
+  template <typename Steps>
+  void operation(uintptr_t stream, Steps steps) {
+    begin(stream);
+    try {
+      steps();
+    } catch (...) {
+      end();
+      throw;
+    }
+    end();
+  }
+
+  // Takes the steps of the barrier and of the network, and gives any other to `move`.
+  template <typename Move>
+  void run(uintptr_t stream, const Program& program, const BarrierParams& barrier,
+           const Transfers& transfers, const Results& results, Move move);
+
+  // Calls `before_step`, if there is one, and gives the launcher for that step.
+  const Launcher& step(const char* name);
+  BarrierParams barrier(uint64_t signature, const PlanTables* tables = nullptr) const;
+  bool meets() const { return node.has_peers() && node.meets; }
+
+  void split_routes(PlanTables& tables, const Tensor& routing);
+  void join_routes(uint64_t signature, const PlanTables& tables, const Tensor& forwarded,
+                   const Tensor& round_counts, const Counts& counts);
+  // The first launches of a balanced plan. For any other it does nothing.
+  void balance(uint64_t signature, const PlanTables& tables, const Routing& routing,
+               const Counts& counts, const Launcher& launcher);
+  void complete_plan(PlanTables& tables, const Counts& counts, const Tensor& round_counts,
+                     const Allocate& allocate);
+  // The first has the experts of a routing, and the second the plan's blocks in their place.
+  PlanContext routing_context(const WindowLayout& layout, uint64_t signature = 0) const;
+  PlanContext plan_context(const PlanTables& tables, uint64_t signature = 0) const;
+  PlanParams plan_params(const PlanContext& context, const PlanTables& tables,
+                         const Counts& counts);
+  // What an exact plan does once its kernels are launched.
+  void finish_exact_plan(const PlanContext& context, PlanTables& tables, const Allocate& allocate);
   // False after a failure.
   bool await_host_counts(PlanTables& tables);
 

@@ -2,9 +2,10 @@
 
 #include <utility>
 
-#include "kernels/barrier.h"
+#include "kernels/handshake.h"
 #include "kernels/movers.h"
 #include "kernels/plan_internode.h"
+#include "kernels/replicate.h"
 
 namespace hybrid_ep {
 namespace {
@@ -19,19 +20,17 @@ std::optional<unsigned long long> find_capture(cudaStream_t stream) {
 
 }  // namespace
 
-LaunchContext::LaunchContext(int device, int sms, bool pdl) : context_(device) {
+LaunchContext::LaunchContext(int device, int sms) : context_(device) {
   const Context::Scope scope(context_);
   launcher_.sms = sms;
   launcher_.shared_bytes =
       context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  for (auto load : {load_barrier, load_plan, load_plan_internode, load_scatter_fp8_tma,
-                    load_scatter_fp8_vectorized, load_scatter_vectorized, load_scatter_weighted,
-                    load_sum_vectorized, load_sum_tma}) {
+  for (auto load : {load_barrier, load_handshake, load_plan, load_plan_internode, load_replicate,
+                    load_scatter_fp8_tma, load_scatter_fp8_vectorized, load_scatter_vectorized,
+                    load_scatter_weighted, load_sum_vectorized, load_sum_tma}) {
     load(launcher_);
   }
-  launcher_.tma = has_tma_ = load_scatter_tma(launcher_);
-  // PDL came with TMA. Before CUDA 12.3, a graph cannot hold such a launch.
-  launcher_.pdl = pdl && has_tma_ && CUDART_VERSION >= 12030;
+  launcher_.tma = launcher_.is_hopper = load_scatter_tma(launcher_);
   for (Last* last : {&eager_, &captured_}) {
     check(cudaEventCreateWithFlags(&last->event, cudaEventDisableTiming), "cudaEventCreate");
   }
@@ -43,7 +42,7 @@ LaunchContext::~LaunchContext() {
   cudaGetLastError();
 }
 
-bool LaunchContext::begin(uintptr_t handle) {
+void LaunchContext::begin(uintptr_t handle) {
   const auto stream = reinterpret_cast<cudaStream_t>(handle);
   scope_.emplace(context_);
   try {
@@ -57,7 +56,6 @@ bool LaunchContext::begin(uintptr_t handle) {
     current_ = &last;
     recorded_ = false;
     was_captured_ |= capture.has_value();
-    return capture.has_value();
   } catch (...) {
     scope_.reset();
     throw;

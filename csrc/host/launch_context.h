@@ -9,15 +9,14 @@ namespace hybrid_ep {
 
 class LaunchContext {
  public:
-  // Loads every kernel. The last two are the launcher's.
-  LaunchContext(int device, int sms, bool pdl);
+  // Loads every kernel.
+  LaunchContext(int device, int sms);
   ~LaunchContext();
   LaunchContext(const LaunchContext&) = delete;
   LaunchContext& operator=(const LaunchContext&) = delete;
 
   // An operation's launches lie between these two. It runs after the one before, on any stream.
-  // `begin` returns whether the stream is being captured.
-  bool begin(uintptr_t stream);
+  void begin(uintptr_t stream);
   void end();
 
   // For the operation's next launch.
@@ -37,7 +36,7 @@ class LaunchContext {
 
   // Whether the movers use TMA where rows allow it. It stays false on a GPU that has none.
   bool tma() const { return launcher_.tma; }
-  void set_tma(bool tma) { launcher_.tma = tma && has_tma_; }
+  void set_tma(bool tma) { launcher_.tma = tma && launcher_.is_hopper; }
 
  private:
   // An event recorded during a capture means nothing outside that capture, so there are two.
@@ -53,7 +52,6 @@ class LaunchContext {
   Last eager_;
   Last captured_;
   Last* current_ = nullptr;
-  bool has_tma_ = false;
   bool was_captured_ = false;
   bool recorded_ = false;  // the operation's event covers every launch so far
 };

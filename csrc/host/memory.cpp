@@ -51,14 +51,18 @@ int Memory::create(uint64_t address, size_t bytes, bool shared) {
   return descriptor;
 }
 
-void Memory::create_on_host(uint64_t address, size_t bytes) {
+int Memory::create_on_host(uint64_t address, size_t bytes, bool shared) {
   const Context::Scope scope(context_);
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {kHostNuma, 0};
+  properties.requestedHandleTypes = shared ? kDescriptor : CU_MEM_HANDLE_TYPE_NONE;
   CUmemGenericAllocationHandle handle;
   HYBRID_EP_DRIVER(cuMemCreate, &handle, bytes, &properties, 0);
   map(address, bytes, handle);
+  int descriptor = -1;
+  if (shared) HYBRID_EP_DRIVER(cuMemExportToShareableHandle, &descriptor, handle, kDescriptor, 0);
+  return descriptor;
 }
 
 void Memory::attach(uint64_t address, size_t bytes, int descriptor) {
@@ -114,6 +118,12 @@ void Memory::unmap(uint64_t address, size_t bytes) {
   const Context::Scope scope(context_);
   HYBRID_EP_DRIVER(cuMemUnmap, address, bytes);
   HYBRID_EP_DRIVER(cuMemRelease, handles_.extract(address).mapped());
+}
+
+void Memory::move(uint64_t address, size_t bytes, uint64_t target) {
+  const Context::Scope scope(context_);
+  HYBRID_EP_DRIVER(cuMemUnmap, address, bytes);
+  map(target, bytes, handles_.extract(address).mapped());
 }
 
 void Memory::write(uint64_t address, const std::string& data) const {

@@ -20,14 +20,17 @@ class Memory {
 
   // Maps new memory. Returns a file descriptor for peers, the caller's to close, or -1.
   int create(uint64_t address, size_t bytes, bool shared);
-  // Maps new pinned memory of the host, so that the benchmark can put a window across PCIe.
-  void create_on_host(uint64_t address, size_t bytes);
+  // The same in the host's memory, so that the benchmark and the tests can put a window across
+  // PCIe.
+  int create_on_host(uint64_t address, size_t bytes, bool shared);
   // Maps a peer's memory. It stays alive while anyone has it mapped, whatever its owner does.
   void attach(uint64_t address, size_t bytes, int descriptor);
   // The same with fabric handles, which reach every host of an NVLink domain.
   std::string create_on_fabric(uint64_t address, size_t bytes);
   void attach_from_fabric(uint64_t address, size_t bytes, std::string handle);
   void unmap(uint64_t address, size_t bytes);
+  // Maps one allocation at other addresses instead.
+  void move(uint64_t address, size_t bytes, uint64_t target);
 
   // Both return once the bytes are there.
   void write(uint64_t address, const std::string& data) const;

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <variant>
+#include <vector>
 
 #include "kernels/movers.h"
 
@@ -36,7 +37,8 @@ struct Tensor {
 };
 
 struct Config {
-  int local_rank, local_ranks, node, nodes, num_experts, local_experts, max_tokens, top_k;
+  int local_rank, local_ranks, node, nodes, num_experts, local_experts, spare_experts, max_tokens,
+      top_k;
   double timeout;
 
   bool has_peers() const { return local_ranks * nodes > 1; }
@@ -48,20 +50,44 @@ struct Rounds {
 
 struct WindowSizes {
   int max_tokens, top_k, token_bytes, slots_per_token;
-  int64_t routes, start;
+  int64_t routes, start, replica_bytes;
   Rounds rounds;
 };
 
-struct Round {
-  int number, first_token, tokens, own, forwarded, pitch;
-  bool last;
+enum class Action {
+  kMeet,
+  kSendHandshake,
+  kCheckHandshake,
+  kClose,
+  kStart,
+  kFinish,
+  kStage,
+  kPull,
+  kPushAndSum,
+  kSumNodes,
+  kSplitRoutes,
+  kJoinRoutes,
+  kCompletePlan,
+  kReplicate
+};
+
+struct Step {
+  Action action;
+  int round;
+  bool meets;
+};
+
+struct Program {
+  std::vector<Step> steps;
+  int rounds;
 };
 
 struct Request {
   int64_t tokens, columns;
-  int is_map, pad_multiple, static_rows, expert_capacity, zero_unused;
+  int is_map, pad_multiple, static_rows, expert_capacity, zero_unused, min_replica_rows;
 
   bool is_static() const { return static_rows >= 0; }
+  bool is_balanced() const { return min_replica_rows >= 0; }
 };
 
 struct TableSpace {
@@ -69,10 +95,11 @@ struct TableSpace {
 };
 
 struct Counts {
-  Tensor tokens_per_expert, padded_tokens_per_expert, expert_offsets, overflowed;
+  Tensor tokens_per_expert, padded_tokens_per_expert, expert_offsets, overflowed, expert_ids;
 };
 
 struct Fp8 {
+  Recipe recipe;
   Tensor row_scales;
 };
 
@@ -86,6 +113,7 @@ struct ScaleColumns {
 
 struct Weighted {
   Tensor weights, saved_rows, dots;
+  Recipe recipe;
 };
 
 struct Payload {
@@ -97,10 +125,24 @@ struct Payload {
   const Form* as() const {
     return std::get_if<Form>(&form);
   }
+
+  Recipe recipe() const {
+    if (const auto* fp8 = as<Fp8>()) return fp8->recipe;
+    if (const auto* weighted = as<Weighted>()) return weighted->recipe;
+    return kNoRecipe;
+  }
 };
 
 struct Reduction {
   Tensor rows, y, weights, row_probs, probs;
+};
+
+struct Replication {
+  std::vector<uintptr_t> experts;
+  int first_expert;
+  Tensor replicas;
+  bool returns;
+  Tensor result;
 };
 
 }  // namespace hybrid_ep

@@ -1,5 +1,5 @@
-// The intranode barrier and the internode handshake. No other kernel waits for a peer. Each of
-// these kernels is one warp.
+// The barrier within a node. Each of these kernels is one warp. device/barrier.cuh has the waits,
+// which planning, the movers and the handshakes use too.
 #pragma once
 
 #include "counters.h"
@@ -10,27 +10,47 @@ namespace hybrid_ep {
 
 constexpr int kRankWords = kMaxNodeSize / 32;
 
-// Why a peer will signal no more. A timeout fails the whole group. A rank that has left fails only
-// those who wait for it: the others may finish with what it has already written.
-enum GaveUp : uint64_t { kStillHere, kTimedOut, kLeft };
+// Why a peer will signal no more. A rank that has left fails only those who wait for it: the others
+// may finish with what it has already written. A timeout fails the whole group, and so does leaving
+// in the middle of a mover, whose last signals only some peers may have seen.
+enum GaveUp : uint64_t { kStillHere, kTimedOut, kLeft, kLeftMover };
+
+// A peer's arrival at an operation: the halves of its signature and of its plan's identity. Each
+// word has the epoch in its high half, so that a reader can tell it is fresh without a fence.
+struct alignas(32) Arrival {
+  uint64_t words[4];
+};
 
 // What one peer has told this rank. Only that peer writes it.
-struct alignas(64) Mailbox {
-  uint64_t ready;        // the last epoch whose data the peer has written
-  uint64_t signature;    // the operation of that epoch
-  uint64_t plan;         // and the identity of its plan
-  uint64_t done;         // the last epoch that the peer has finished reading
+struct Mailbox {
+  Arrival arrivals[2];   // by the epoch's parity, since the peer may be one operation ahead
+  uint64_t pulled;       // the last epoch in which it has finished reading the zero-copy inputs
   uint64_t gave_up;      // a GaveUp
-  uint64_t invalidated;  // the peer has failed, and may refill its zero-copy input under a reader
+  uint64_t invalidated;  // the peer has failed, and its tokens may change under a reader
   uint32_t missing[kRankWords];  // bits: the local ranks that it gave up on, or itself if it left
+};
+
+constexpr int kMaxChunks = kSlices;
+
+// What the blocks of one mover count together. The last to finish zeroes it.
+struct alignas(128) Tally {
+  uint32_t tickets[32];          // drawn from each queue
+  uint32_t written[kMaxChunks];  // jobs
+  uint32_t finished;             // blocks
 };
 
 // The start of every window. The epoch lives here so that a graph's replay advances it.
 struct Control {
   uint64_t epoch;
-  uint64_t handshakes;  // how many this rank has sent: two for each operation
-  uint32_t failed;      // final: from here on, kernels write NaN to results and nothing to windows
+  uint64_t pulled;         // the last epoch in which the ranks read each other's zero-copy inputs
+  uint64_t operations;     // internode: how many this rank has begun
+  uint64_t handshakes;     // and sent
+  uint64_t rounds_put[2];  // one-sided: by their parity
+  uint64_t registration;   // one-sided: NCCL's handle of this window, which the host writes
+  uint32_t failed;         // final: later kernels write NaN to results and nothing to windows
+  Tally tally;
   Mailbox from[kMaxNodeSize];
+  uint64_t signals[kMaxChunks][kMaxNodeSize];  // the last epoch in which a peer wrote the chunk
   // Set by a peer's host, by a copy, when it aborts its buffer. Its kernels may be held up, or may
   // go on signalling for a while. So this ends any long wait, whoever that is for.
   uint64_t aborted[kMaxNodeSize];
@@ -64,49 +84,18 @@ struct BarrierParams {
   Status* status;  // [1], pinned
   int nodes;
   Counters* counters;  // [1], in this rank's window
+
+  __host__ __device__ bool alone() const { return local_ranks * nodes == 1; }
 };
 
-// What the ranks of a rail exchange when an operation opens, and again to acknowledge its data.
-struct Handshake {
-  uint64_t signature;
-  uint64_t plan;
-  uint64_t number;  // counts the sender's handshakes, so no stale one passes; 0 after a failure
-};
-
-struct HandshakeParams {
-  BarrierParams barrier;
-  Handshake* handshakes;  // [nodes]
-};
-
-struct DoneParams {
-  BarrierParams barrier;
-  Span rows;  // the results pulled from peers' zero-copy inputs, if any, to poison on a failure
-  Span scalars;
-};
-
-struct EndOperationParams {
-  BarrierParams barrier;
-  int64_t network_bytes;  // what the operation sent to other nodes
-};
-
-// Waits until every peer has finished reading the previous operation's data.
-void wait_done(const BarrierParams& params, const Launcher& launcher);
-// Announces this rank's data, waits for every peer's, and compares the operations.
-void ready(const BarrierParams& params, const Launcher& launcher);
-// As `wait_done`, before the caller fills the zero-copy input. The caller fills it even if the wait
-// fails, so a failure tells the peers that the input is invalidated.
+// Waits until every peer has come to the same step, and so has finished the one before. Between
+// nodes it also publishes what this rank's window holds.
+void meet(const BarrierParams& params, const Launcher& launcher);
+// Waits until no peer is reading the zero-copy input. The caller fills it even if the wait fails,
+// so a failure tells the peers that the input is invalidated.
 void acquire_input(const BarrierParams& params, const Launcher& launcher);
-// Announces that this rank has finished reading. Fails if what it read may have been overwritten.
-void done(const DoneParams& params, const Launcher& launcher);
 // Announces that this rank has broken off an operation, and will make no more.
 void leave(const BarrierParams& params, const Launcher& launcher);
-
-// Writes this rank's handshake for each node, and starts the heartbeat.
-void write_handshake(const HandshakeParams& params, const Launcher& launcher);
-// Fails unless the rail's handshakes have all arrived, healthy and for the same operation.
-void check_handshake(const HandshakeParams& params, const Launcher& launcher);
-// Stops the heartbeat, and adds the operation's time and network bytes to the counters.
-void end_operation(const EndOperationParams& params, const Launcher& launcher);
 
 void load_barrier(const Launcher& launcher);
 

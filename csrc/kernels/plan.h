@@ -1,17 +1,13 @@
-// Intranode planning. A route is one (token, expert) pair. As a sender, each rank sorts its routes
-// by destination into its window (`publish_routes`). After the barrier, as a destination, it reads
-// only the routes meant for it (`count_rows`, `fill_tables`). So a rank's work does not grow with
-// the size of the group.
+// Intranode planning. A route is one (token, expert) pair. As a sender, each rank counts its routes
+// and sorts them by destination into its window. As a destination, it reads only the counts and the
+// routes that are meant for it. So a rank's work does not grow with the size of the group.
 #pragma once
 
-#include "counters.h"
-#include "host/launch.h"
-#include "tables.h"
+#include "kernels/barrier.h"
 
 namespace hybrid_ep {
 
 constexpr int kPlanThreads = 1024;
-constexpr int kMaxSortBlocks = 64;
 constexpr int kNoRank = INT_MAX;
 
 // The caller's routing.
@@ -47,6 +43,7 @@ struct alignas(16) Record {
 struct Summary {
   RequiredSize required;
   int top_k;                           // the stride of tokens in `Record::route`
+  int slice_tokens;                    // the tokens in each of its slices
   int first_record[kMaxNodeSize + 1];  // where each destination's records start
   int tokens_sent[kMaxNodeSize];       // tokens that go to each destination
 };
@@ -66,12 +63,13 @@ struct RowLayout {
   __host__ __device__ bool is_static() const { return num_rows >= 0; }
 };
 
-// Where each round starts in a plan's tables. Two neighbouring elements are a mover's `Range`.
+// Where each round, or in one node each slice, starts in a plan's tables.
 struct Bounds {
-  int* entries;  // [max(rounds, 1) + 1]
-  int* pulls;    // [max(rounds, 1) + 1]
-  int* pushes;   // [max(rounds, 1) + 1]
-  int* idle;     // [4]: `Padding::bounds`, and then the number of real rows
+  int* entries;      // [rounds + 1]; in one node, only the two ends
+  int* pulls;        // [rounds + 1] or [kSlices + 1]
+  int* pushes;       // likewise
+  int* idle;         // [4]: `Padding::bounds`, and then the number of real rows
+  int* most_tokens;  // [1]: of any sender
 };
 
 // What a static plan had to drop of this rank's routing, in pinned memory for `check()`. Mirrored
@@ -86,8 +84,8 @@ struct Misrouting {
 struct PeerRoutes {
   int first_record;
   int records;
-  int tokens_received;
   int top_k;
+  int slice_tokens;
 };
 
 // One local expert's padding. `count_rows` leaves one for each expert for `fill_tables`.
@@ -131,30 +129,35 @@ struct PlanRegion {
   int64_t summary;        // Summary; read by peers
   int64_t expert_counts;  // int[experts]; read by peers
   int64_t records;        // Record[routes]; read by peers
-  int64_t targets;        // Target[routes], of 4 bytes
-  int64_t block_counts;   // int[kMaxSortBlocks][experts + 2 * local_ranks + 2]
+  int64_t by_slice;       // int[local_ranks][kSlices]: tokens that go to each; read by peers
+  int64_t block_counts;   // int[kSlices][experts + 2 * local_ranks + 2]
   int64_t sizes;          // Sizes
   int64_t peer_routes;    // PeerRoutes[local_ranks]
   int64_t marks;          // Mark[local_ranks][rounds + 1]; read by peers
   int64_t marks_seen;     // Mark[rounds + 1][senders]
   int64_t first_rows;     // int[local_ranks][nodes][local experts]
   int64_t gaps;           // Gap[local experts]
+  int64_t routed_counts;  // `expert_counts` before balancing; read by peers
   int64_t end;
 
   PlanRegion() = default;
-  PlanRegion(int64_t start, int local_ranks, int experts, int64_t routes, int64_t rounds)
+  // `slots` are the whole group's spare ones.
+  PlanRegion(int64_t start, int local_ranks, int real_experts, int slots, int64_t routes,
+             int64_t rounds)
       : end(start) {
+    const int experts = real_experts + slots;
     summary = take(sizeof(Summary));
     expert_counts = take(sizeof(int) * experts);
     records = take(sizeof(Record) * routes);
-    targets = take(sizeof(int) * routes);
-    block_counts = take(sizeof(int) * kMaxSortBlocks * (experts + 2 * local_ranks + 2));
+    by_slice = take(sizeof(int) * local_ranks * kSlices);
+    block_counts = take(sizeof(int) * kSlices * (experts + 2 * local_ranks + 2));
     sizes = take(sizeof(Sizes));
     peer_routes = take(sizeof(PeerRoutes) * local_ranks);
     marks = take(sizeof(Mark) * local_ranks * (rounds + 1));
     marks_seen = take(sizeof(Mark) * local_ranks * (rounds + 1));
     first_rows = take(sizeof(int) * experts);
     gaps = take(sizeof(Gap) * (experts / local_ranks));
+    routed_counts = take(slots ? sizeof(int) * real_experts : 0);
   }
 
  private:
@@ -166,14 +169,11 @@ struct PlanRegion {
 };
 
 // What every planning kernel knows.
-struct PlanContext {
-  char* windows;  // [local_ranks, kWindowStride]
-  int local_rank;
-  int local_ranks;
-  int experts;
+struct PlanContext : BarrierParams {
+  bool meets;   // the kernels are the barrier too; not for a lone rank, nor between nodes
+  int experts;  // once a plan is balanced, each spare slot counts as one of its rank's
   int slots_per_token;
   int node;
-  int nodes;
   // These three are `Rounds` in hybrid_ep/_core/layout.py.
   int rounds;  // 0 in a group of one node
   int round_tokens;
@@ -182,7 +182,6 @@ struct PlanContext {
   PlanRegion region;
 
   __host__ __device__ int local_experts() const { return experts / (local_ranks * nodes); }
-  __host__ __device__ bool alone() const { return local_ranks * nodes == 1; }
   // The most tokens that one round brings to a forwarder.
   __host__ __device__ int span() const { return nodes * round_tokens; }
 
@@ -197,6 +196,15 @@ struct PublishParams {
   Routing routing;
   int* routing_indices;  // out, [tokens, top_k]: the route's index in `routing`, or -1
   int* sources;          // out, [tokens, top_k]: slots to sum; `fill_tables` adds own rows
+
+  __host__ __device__ int slice_tokens() const { return ceil_div(routing.tokens, kSlices); }
+};
+
+struct BalanceParams {
+  PublishParams publish;  // as if the plan were not balanced
+  int min_replica_rows;
+  Replicas replicas;    // out
+  int64_t* expert_ids;  // out, [local experts + spare experts]
 };
 
 struct CountParams {
@@ -210,7 +218,6 @@ struct CountParams {
   bool* overflowed;                   // out, [1]; only for a static plan
   Misrouting* misrouting;             // out, [1], pinned; only for a static plan
   HostCounts host_counts;             // out
-  Counters* counters;                 // [1]
   History* history;                   // [1]; null for a lone rank
 };
 
@@ -221,30 +228,31 @@ struct FillParams {
   RowLayout row_layout;
   int space_for_rows;
   int space_for_tokens;
-  int* routing_indices;  // [tokens, top_k], from `publish_routes`; dropped own routes become -1
-  int* sources;          // [tokens, top_k], from `publish_routes`; own routes get their rows
+  int* routing_indices;  // [tokens, top_k], from the sort; dropped own routes become -1
+  int* sources;          // [tokens, top_k], from the sort; own routes get their rows
+  Bounds bounds;         // out, in one node: `pulls` and `pushes`
   Item* pulls;           // out, [tokens received]
   Item* pushes;          // out, [tokens received from peers]
   Origin* origins;       // out, [entries]
   int* row_indices;      // out, [entries + idle rows]: entries' rows, padding rows, unused rows
 };
 
-// A group of one rank needs no barrier, so there `count_rows` also publishes the routes.
-struct SizingParams {
-  PublishParams publish;  // only in a group of one rank
+struct PlanParams {
+  PublishParams publish;
   CountParams count;
-};
-
-void publish_routes(const PublishParams& params, const Launcher& launcher);
-void count_rows(const SizingParams& params, const Launcher& launcher);
-void fill_tables(const FillParams& params, const Launcher& launcher);
-
-// The steps of a static plan that no barrier separates. A small batch runs them in one launch.
-struct CompleteParams {
-  SizingParams sizing;
   FillParams fill;
 };
-void complete_plan(const CompleteParams& params, const Launcher& launcher);
+
+// Chooses a balanced plan's replicas, for which the node meets once more, and then counts the
+// routes to each block. These three launches take the place of the first of either of the next two.
+void balance_routes(const BalanceParams& params, const Launcher& launcher);
+// A whole plan in a group of one node: four launches, or one for a small batch.
+void plan_in_node(const PlanParams& params, bool is_balanced, const Launcher& launcher);
+// Between nodes, a barrier separates the sender's steps from the destination's.
+void publish_routes(const PublishParams& params, bool is_balanced, const Launcher& launcher);
+void complete_plan(const PlanParams& params, const Launcher& launcher);
+// The last step again, with more space.
+void fill_tables(const FillParams& params, const Launcher& launcher);
 
 void load_plan(const Launcher& launcher);
 

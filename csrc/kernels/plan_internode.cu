@@ -1,6 +1,5 @@
 #include "device/routing.cuh"
 #include "device/warp.cuh"
-#include "kernels/barrier.h"
 #include "kernels/plan_internode.h"
 
 namespace hybrid_ep {
@@ -45,6 +44,7 @@ __global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const Spl
   __shared__ int totals[kMaxNodes], first_rows[kMaxNodes], before[kPlanThreads / 32][kMaxNodes];
   __shared__ int max_routes, bad;
   const PlanContext& c = p.context;
+  if (c.at<Control>(c.local_rank, 0)->failed) return;
   const int top_k = p.routing.top_k, my_node = threadIdx.x;
   const Divider by_node(c.local_experts() * c.local_ranks);
   for (int round = blockIdx.x; round < c.rounds; round += gridDim.x) {
@@ -115,20 +115,23 @@ __global__ void __launch_bounds__(kPlanThreads, 1) split_routes_kernel(const Spl
 __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinParams p) {
   __shared__ int sizes[kMaxNodes];
   const PlanContext& c = p.context;
-  // After a failure, the metadata may hold anything.
   if (c.at<Control>(c.local_rank, 0)->failed) return;
   for (int part = blockIdx.x; part < c.rounds * c.nodes; part += gridDim.x) {
     const int round = part / c.nodes, node = part % c.nodes;
-    if (threadIdx.x < c.nodes) sizes[threadIdx.x] = p.received.header(threadIdx.x, round).tokens;
+    // Until it is acknowledged, the metadata may hold anything. Publishing checks the ids.
+    if (threadIdx.x < c.nodes) {
+      sizes[threadIdx.x] =
+          max(0, min(p.received.header(threadIdx.x, round).tokens, c.round_tokens));
+    }
     __syncthreads();
-    const auto size = [&](int of) { return p.sizes ? sizes[of] : c.round_tokens; };
+    const auto size = [&](int of) { return p.host_counts ? sizes[of] : c.round_tokens; };
     const bool own = node == c.node;
     const int before = own ? 0 : size(c.node) + others_before(c, node, size);
     const int total = size(c.node) + others_before(c, c.nodes, size);
     // Each node's block also marks as unrouted as many tokens as that node is short of a round.
     const int part_index = own ? 0 : node + (node < c.node);
     const int first_cleared =
-        p.sizes ? total + part_index * c.round_tokens - before - sizes[node] : before;
+        p.host_counts ? total + part_index * c.round_tokens - before - sizes[node] : before;
 
     const int16_t* const from =
         p.received.routes(node, c.rounds) + round * c.round_tokens * p.top_k;
@@ -137,9 +140,10 @@ __global__ void __launch_bounds__(kPlanThreads) join_routes_kernel(const JoinPar
       const bool routed = i < sizes[node] * p.top_k;
       to[(routed ? before : first_cleared) * p.top_k + i] = routed ? from[i] : -1;
     }
-    if (threadIdx.x == 0 && p.sizes) {
-      p.sizes[2 * round * c.nodes + node] = p.sent.header(node, round).tokens;
-      p.sizes[(2 * round + 1) * c.nodes + node] = sizes[node];
+    if (threadIdx.x < 2) {
+      const int at = (2 * round + threadIdx.x) * c.nodes + node;
+      p.counts[at] = threadIdx.x ? sizes[node] : p.sent.header(node, round).tokens;
+      if (p.host_counts) p.host_counts[at] = p.counts[at];
     }
     __syncthreads();
   }

@@ -6,7 +6,7 @@
 // the rest. The forwarder publishes that routing as its own, and `mark_rounds` adds where each
 // round's records start.
 //
-// A static plan's transfers have fixed sizes. So there, each node's part of a send or receive
+// The host never learns a static plan's counts. So there, each node's part of a send or receive
 // buffer is a whole round long, with its unrouted tokens at the end.
 //
 // The metadata renumbers the experts: by local rank, then by the sender's node, then by local
@@ -27,19 +27,22 @@ struct RoundHeader {
 struct RoutingMetadata {
   char* data;  // [nodes, bytes]
   int64_t bytes;
+  int own_node;
+  char* own;  // what is for this rank's own node is not sent, and so lies only among the outgoing
 
+  static int64_t size(int64_t rounds, int64_t round_tokens, int64_t top_k) {
+    const int64_t round_bytes = sizeof(RoundHeader) + round_tokens * top_k * sizeof(int16_t);
+    return round_up<int64_t>(rounds * round_bytes, 16);
+  }
+
+  __device__ char* of(int node) const { return node == own_node ? own : data + node * bytes; }
   __device__ RoundHeader& header(int node, int round) const {
-    return reinterpret_cast<RoundHeader*>(data + node * bytes)[round];
+    return reinterpret_cast<RoundHeader*>(of(node))[round];
   }
   __device__ int16_t* routes(int node, int rounds) const {
-    return reinterpret_cast<int16_t*>(data + node * bytes + rounds * sizeof(RoundHeader));
+    return reinterpret_cast<int16_t*>(of(node) + rounds * sizeof(RoundHeader));
   }
 };
-
-inline int64_t metadata_bytes(int64_t rounds, int64_t round_tokens, int64_t top_k) {
-  const int64_t round_bytes = sizeof(RoundHeader) + round_tokens * top_k * sizeof(int16_t);
-  return round_up<int64_t>(rounds * round_bytes, 16);
-}
 
 struct SplitParams {
   PlanContext context;
@@ -58,7 +61,8 @@ struct JoinParams {
   RoutingMetadata received;
   int top_k;
   int16_t* routing;  // out, [rounds * span, top_k]
-  int* sizes;        // out, pinned, [rounds, 2, nodes]: tokens sent, received; null if static
+  int* counts;       // out, [rounds, 2, nodes]: tokens sent, and received
+  int* host_counts;  // out, the same in pinned memory; null for a static plan
 };
 
 struct MarkParams {

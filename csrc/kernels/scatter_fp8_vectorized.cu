@@ -1,175 +1,87 @@
 // Copies one row to many through e4m3. A token is quantised where it is first read: on its way to
 // the window or, if it is this rank's own, in the pull. So its rows are the same on every rank.
-#include "device/fp8.cuh"
-#include "device/mover.cuh"
-#include "device/ptx.cuh"
+#include "device/fp8_pieces.cuh"
 
 namespace hybrid_ep {
 namespace {
 
-constexpr int kMaxWarps = 16;
-constexpr int kMaxVectors = 8;  // of eight values, that a lane holds of a chunk
-constexpr int kStages = 6;
+using namespace fp8_pieces;
 
-struct Stage {
-  uint4 values[kMaxVectors * kWarpValues / 16];
-  uint32_t scales[kMaxVectors * kWarpValues / kBlockValues];
+struct Params {
+  Fp8ScatterParams fp8;
+  Pieces pieces;
+  Division division;
 };
 
-// A warp's chunks of quantised tokens, fetched ahead to hide a peer's latency. A chunk is counted
-// in values, which are bytes here.
-class ChunkStream {
- public:
-  __device__ ChunkStream(const Fp8ScatterParams& p, const Table& table, const Chunking& chunking,
-                         Stage* ring)
-      : p_(p), table_(table), chunking_(chunking), ring_(ring), unit_(grid_warp_id()) {
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) refill();
-  }
-
-  __device__ bool brings(const Item& item) const {
-    return item.local_rank != kLocal || p_.local_is_fp8;
-  }
-
-  // Waits for the oldest chunk.
-  __device__ const Stage& front() const {
-    wait_copy_groups<kStages - 1>();
-    // A lane reads what others have fetched.
-    __syncwarp();
-    return ring_[stage_];
-  }
-
-  // Drops the oldest chunk, and fetches the next one in its place.
-  __device__ void refill() {
-    // Every lane must have read the stage before it is overwritten.
-    __syncwarp();
-    const Item item = load_item(table_, chunking_.item(unit_));
-    if (item.count && brings(item)) {
-      const char* const token = p_.scatter.from.of(item);
-      const int first = chunking_.offset(unit_), values = chunking_.bytes(unit_);
-      for (int i = lane_id(); i * 16 < values; i += 32) {
-        copy_async(ring_[stage_].values + i, reinterpret_cast<const uint4*>(token + first) + i);
-      }
-      const auto* const scales = reinterpret_cast<const uint32_t*>(token + round_up(p_.hidden, 16));
-      if (lane_id() * kBlockValues < values) {
-        copy_async(ring_[stage_].scales + lane_id(), scales + first / kBlockValues + lane_id());
-      }
-    }
-    end_copy_group();
-    unit_ += grid_warps();
-    stage_ = (stage_ + 1) % kStages;
-  }
-
- private:
-  const Fp8ScatterParams& p_;
-  const Table& table_;
-  const Chunking& chunking_;
-  Stage* const ring_;
-  uint32_t unit_;
-  int stage_ = 0;
-};
-
-template <Type kType, bool kDequantises, bool kAligned>
-__global__ void __launch_bounds__(kMaxWarps * 32, 1)
-    scatter_fp8_kernel(const Fp8ScatterParams params) {
-  constexpr int kValueBytes = kType == kFloat32 ? 4 : 2;
-  constexpr int kVectors = kAligned ? kMaxVectors * 2 / kValueBytes : 1;
-  using Input = EightValues<kValueBytes, kAligned>;
-  using Output = EightValues<kDequantises ? kValueBytes : 1, kAligned>;
+template <Type kType, bool kPowers, bool kDequantises, bool kAligned>
+__global__ void __launch_bounds__(kMaxWorkers * 32 + 32, 1)
+    scatter_fp8_kernel(const __grid_constant__ Params params) {
+  using Held = QuantisedPiece<kType, kPowers, kAligned>;
   extern __shared__ __align__(16) char shared[];
-  const ScatterParams& p = params.scatter;
-  const Stopwatch stopwatch(p.check.update);
-  if (poison_if_failed(p.check)) return poison(params.scales_span);
-  const Table table = resolve(p.table);
-  const Chunking chunking(params.hidden, kVectors * kWarpValues, kWarpValues);
-  ChunkStream stream(params, table, chunking,
+  __shared__ Schedule schedule;
+  const ScatterParams& p = params.fp8.scatter;
+  wait_for_previous_kernel();
+  Worker worker(p.mover, schedule, params.division, warp_id());
+  if (!begin_mover(p.mover, schedule, params.division)) return;
+
+  const auto item_of = [&](int side, uint32_t unit) {
+    return schedule.item(p.mover, side, params.pieces.item(unit));
+  };
+  PieceStream stream(params.fp8, params.pieces,
                      reinterpret_cast<Stage*>(shared) + warp_id() * kStages);
-  scatter_side_jobs<Output::kAccess>(p);
-  if (!kDequantises) zero_rows<4>(p.padding, params.scales, scale_bytes(params.hidden));
-
-  const int half = lane_id() / kBlockLanes;
-  for (uint32_t unit = grid_warp_id(); unit < chunking.units(table); unit += grid_warps()) {
-    const Item item = load_item(table, chunking.item(unit));
-    const int first = chunking.offset(unit), end = first + chunking.bytes(unit);
-    const int mine = first + 8 * lane_id();
-    int row = load_entry(table, item, lane_id());
-    Quantised parts[kVectors];
-    const Stage& stage = stream.front();
-    if (stream.brings(item)) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        parts[i] = {reinterpret_cast<const uint2*>(stage.values)[i * 32 + lane_id()],
-                    __uint_as_float(stage.scales[2 * i + half])};
-      }
+  // Writes and reads share one loop: a second copy of the quantiser overflows the instruction
+  // cache. A write is done at once, since the warp must not hold one while it waits for a read.
+  for (Job job{};; ++job.unit) {
+    if ((job.unit & (params.division.batch - 1)) == 0) worker.begin(job = worker.draw());
+    const Side side = static_cast<Side>(job.side);
+    if (side == kReads && !stream.push(job.unit, item_of(kReads, job.unit))) continue;
+    const Stage* const stage = side == kReads ? &stream.front() : nullptr;
+    const Item item = stage ? stage->item : item_of(kWrites, job.unit);
+    if (item.index < 0 && stage) break;
+    if (item.index < 0) continue;
+    const int row = !stage                   ? load_entry(p.mover.tables[kWrites], item, lane_id())
+                    : lane_id() < item.count ? stage->rows[lane_id()]
+                                             : kNoSource;
+    Held piece(params.pieces, stage ? stage->unit : job.unit);
+    if (stage && stream.brings(item)) {
+      piece.read(*stage);
     } else {
-      Input inputs[kVectors];
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i)
-        inputs[i].load(p.from.of(item), mine + i * kWarpValues, end);
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) parts[i] = quantise<kType>(inputs[i]);
+      piece.quantise_from(p.from.of(item), params.fp8.recipe);
     }
-
-    // Lane i of each half of the warp writes the scale of that half's i-th block.
-    const int block = first / kBlockValues + 2 * (lane_id() % kBlockLanes) + half;
-    float scale = 0;
-    Output outputs[kVectors];
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      if constexpr (kDequantises) {
-        dequantise<kType>(parts[i], outputs[i]);
-      } else {
-        memcpy(&outputs[i], &parts[i].values, sizeof(Output));
-        if (i == lane_id() % kBlockLanes) scale = parts[i].scale;
-      }
+    if (kDequantises && side == kReads) {
+      piece.template scatter</*kDequantises=*/true>(p, kReads, item, row);
+    } else {
+      piece.template scatter</*kDequantises=*/false>(p, side, item, row);
     }
-    for (int entry = 0; entry < item.count;
-         row = load_entry(table, item, (entry += 32) + lane_id())) {
-      for (uint32_t left = __ballot_sync(kAllLanes, row != kNoSource); left; left &= left - 1) {
-        const int to = __shfl_sync(kAllLanes, row, __ffs(left) - 1);
-#pragma unroll
-        for (int i = 0; i < kVectors; ++i)
-          outputs[i].store(p.out.row(to), mine + i * kWarpValues, end);
-        if (!kDequantises && block * kBlockValues < end) {
-          reinterpret_cast<float*>(params.scales.row(to))[block] = scale;
-        }
-      }
-    }
-    stream.refill();
   }
+  zero_padding<EightValues<kDequantises ? Held::kValueBytes : 1, kAligned>::kAccess>(p, schedule);
+  schedule.finish();
 }
 
-template <Type kType>
-Kernel<Fp8ScatterParams> kernel_for(bool dequantises, bool aligned) {
-  if (dequantises) {
-    return aligned ? scatter_fp8_kernel<kType, true, true> : scatter_fp8_kernel<kType, true, false>;
+template <Type kType, bool kPowers, bool kAligned>
+struct Family {
+  static Kernel<Params> kernel(bool dequantises) {
+    return dequantises ? scatter_fp8_kernel<kType, kPowers, true, kAligned>
+                       : scatter_fp8_kernel<kType, kPowers, false, kAligned>;
   }
-  return aligned ? scatter_fp8_kernel<kType, false, true> : scatter_fp8_kernel<kType, false, false>;
-}
-
-Kernel<Fp8ScatterParams> kernel_for(Type type, bool dequantises, bool aligned) {
-  if (type == kFloat32) return kernel_for<kFloat32>(dequantises, aligned);
-  if (type == kFloat16) return kernel_for<kFloat16>(dequantises, aligned);
-  return kernel_for<kBfloat16>(dequantises, aligned);
-}
+};
 
 }  // namespace
 
 void scatter_rows_fp8_vectorized(const Fp8ScatterParams& params, const Launcher& launcher) {
   const ScatterParams& p = params.scatter;
-  const bool aligned = params.hidden % 8 == 0 && common_alignment(0, {p.from.local}) == 16 &&
-                       common_alignment(0, {p.out}) >= (params.dequantises ? 16 : 8);
-  constexpr int kWarpSharedBytes = kStages * sizeof(Stage);
-  const int warps = std::min(kMaxWarps, launcher.shared_bytes / kWarpSharedBytes);
-  const int64_t chunks = ceil_div(params.hidden, kMaxVectors * kWarpValues);
-  launcher.launch(kernel_for(params.type, params.dequantises, aligned), params,
-                  p.table.count * chunks + p.padding.count, warps * 32, warps * kWarpSharedBytes);
+  const Shape shape(params, launcher);
+  const int64_t units = p.mover.most_items() * shape.pieces.count;
+  const int batch = choose_batch(units, shape.workers * launcher.sms, 4);
+  const auto kernel = kernel_for<Family>(params.type, scales_are_powers(params.recipe),
+                                         shape.aligned, params.dequantises);
+  launcher.launch_early(kernel,
+                        Params{params, shape.pieces, {shape.pieces.count, batch, shape.workers}},
+                        units + p.padding.count, shape.threads(), shape.shared_bytes());
 }
 
 void load_scatter_fp8_vectorized(const Launcher& launcher) {
-  for (Type type : {kBfloat16, kFloat16, kFloat32}) {
-    for (int form = 0; form < 4; ++form) launcher.load(kernel_for(type, form & 1, form & 2));
-  }
+  for (bool dequantises : {false, true}) load_family<Family>(launcher, dequantises);
 }
 
 }  // namespace hybrid_ep

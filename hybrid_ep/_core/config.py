@@ -7,6 +7,20 @@ import torch
 from .dtypes import row_types
 from .members import Members
 
+# What can carry rows between nodes, on each kind of device. The first is the default.
+TRANSPORTS = {"cuda": ("nccl", "gin"), "cpu": ("gloo",)}
+
+
+def choose_transport(transport: object, device: torch.device) -> str:
+    """Any is accepted on any device, since one node uses none."""
+    if transport is None:
+        return TRANSPORTS[device.type][0]
+    if not isinstance(transport, str):
+        raise TypeError(f"transport must be a string or None, not {transport!r}.")
+    if not any(transport in names for names in TRANSPORTS.values()):
+        raise ValueError(f'transport must be None, "nccl", "gin" or "gloo", not "{transport}".')
+    return transport
+
 
 @dataclass(frozen=True)
 class Config:
@@ -23,7 +37,10 @@ class Config:
     num_sms: int | None = None
     ranks_per_node: int | None = None  # as asked for
     timeout: float = 600.0
+    transport: str = ""  # between nodes
+    spare_experts: int = 0
     nodes: int = 1  # each is a run of `local_ranks` adjacent ranks
+    ranks_on_gpu: int = 1  # more than this one only in tests, and in the benchmark
     members: Members = field(default_factory=Members)
     row_types: tuple[torch.dtype, ...] = field(init=False)
     row_bytes: int = field(init=False)

@@ -41,7 +41,8 @@ class Sample(ctypes.Structure):
     _fields_ = (
         ("number", ctypes.c_uint64),
         ("rows", ctypes.c_uint32),
-        ("forward", ctypes.c_uint32),
+        ("routed_rows", ctypes.c_uint32),
+        ("forward", ctypes.c_uint64),
         ("waited_ns", ctypes.c_uint64),
         ("span_ns", ctypes.c_uint64),
         ("wait_ns", ctypes.c_uint64),
@@ -64,7 +65,7 @@ class History(ctypes.Structure):
     last_waited_ns: int
     open: int
 
-    def record(self, counters: Counters, rows: int | None = None, forward: bool = False) -> None:
+    def record(self, counters: Counters, rows: tuple[int, int] | None, forward: bool) -> None:
         """As `record_call` in csrc/device/history.cuh."""
         now, waited = time.monotonic_ns(), counters.wait_ns
         if self.open:
@@ -77,7 +78,7 @@ class History(ctypes.Structure):
             return
         self.dispatches = number = self.dispatches + 1
         if _is_chosen(number, self.since_reset // SAMPLES + 1):
-            self.samples[number % SAMPLES] = Sample(number, rows, forward, waited)
+            self.samples[number % SAMPLES] = Sample(number, *rows, forward, waited)
             self.open = number % SAMPLES + 1
         self.since_reset += 1
 

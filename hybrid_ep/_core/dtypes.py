@@ -1,5 +1,6 @@
 """The types of tensors, as the kernels and the signatures number them."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,15 @@ PROBS_TYPES = (*FLOAT_TYPES, torch.float8_e4m3fn, torch.float8_e5m2)
 # `dispatch_quantized` moves any other as bytes.
 _OTHERS = {value for value in vars(torch).values() if type(value) is torch.dtype} - {*PROBS_TYPES}
 ALL_TYPES = [*PROBS_TYPES, *sorted(_OTHERS, key=str)]
+
+
+class Recipe(IntEnum):
+    """How tokens are quantised to e4m3 on their way. Mirrored in csrc/kernels/movers.h."""
+
+    NONE = 0
+    FP32_SCALES = 1  # one for each 128 values
+    BLOCKWISE = 2  # a power of two for each 128 values
+    MXFP8 = 3  # a power of two for each 32 values
 
 
 class ElementType(NamedTuple):

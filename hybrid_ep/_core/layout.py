@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .config import Config
 from .limits import MAX_NODES, MAX_ROUTES, MAX_TOKENS, MAX_TOP_K, WINDOW_STRIDE
 
-BLOCK_VALUES = 128  # that share an FP8 scale; `kBlockValues` in csrc/kernels/movers.h
+BLOCK_VALUES = 128  # whose FP8 scales fill one word; `kBlockValues` in csrc/kernels/movers.h
 WIDEST_PROB_BYTES = 8
 
 # A round between two nodes moves a quarter of a send buffer: about 300 us at 400 Gbit/s, which is
@@ -19,6 +19,10 @@ SEND_BUFFER_BYTES = 60_000_000
 # The CPU's copies are slow beside its calls, so there shorter rounds pay, by overlapping more.
 CPU_ROUND_BYTES = 2**20
 _CPU_ROUNDS = 16
+# Replicas pass through the window's slots, which for them are at least this large. A pass of this
+# many bytes takes several times as long as its two launches.
+_REPLICA_BYTES = 2**24
+REPLICA_PIECE_BYTES = 6144  # `kReplicaPieceBytes` in csrc/kernels/replicate.h
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -35,6 +39,7 @@ def scales_offset(value_bytes: int) -> int:
 
 
 def quantized_bytes(hidden: int) -> int:
+    """In every recipe, a block's scales take four bytes: an fp32, or an e8m0 for each quarter."""
     return scales_offset(hidden) + 4 * ceil_div(hidden, BLOCK_VALUES)
 
 
@@ -68,6 +73,7 @@ class WindowSizes(NamedTuple):
     routes: int  # that a rank may publish to its node
     rounds: Rounds
     start: int  # between nodes, the lowest offset of the window that may be used
+    replica_bytes: int = 0  # the least room for replicas on their way
 
     def holds(self, tokens: int, top_k: int) -> bool:
         return tokens <= self.max_tokens and top_k <= self.top_k
@@ -83,7 +89,11 @@ class Layout:
     input_offset: int  # of the zero-copy input; the same in all of a buffer's layouts
     transfers: range  # the offsets that have to lie in one allocation for a graph to send them
     table_words: Sequence[int]  # of a plan: fixed, and for each token, row and received token
+    replica_pitch: int  # the bytes of each replica that one pass moves
     offsets: Any  # the back end's own
+
+    def count_passes(self, expert_bytes: int) -> int:
+        return max(1, ceil_div(expert_bytes, self.replica_pitch))
 
 
 def lay_out(
@@ -103,8 +113,12 @@ def lay_out(
     if config.nodes > 1:
         rounds = _size_rounds(config, tokens, wire_pitch(token_bytes, top_k * WIDEST_PROB_BYTES))
         tokens = rounds.most * rounds.span
+    replica_bytes = 0
+    if config.spare_experts and config.local_ranks > 1:
+        replica_bytes = max(_REPLICA_BYTES, config.spare_experts * REPLICA_PIECE_BYTES)
+    routes = tokens * top_k
     layout = place(
-        WindowSizes(max_tokens, top_k, token_bytes, slots, tokens * top_k, rounds, start)
+        WindowSizes(max_tokens, top_k, token_bytes, slots, routes, rounds, start, replica_bytes)
     )
     if layout.nbytes > WINDOW_STRIDE:
         raise ValueError(
@@ -144,30 +158,3 @@ def _check_limits(config: Config, max_tokens: int, top_k: int) -> None:
             f"{config.ranks} ranks x {max_tokens:,} tokens x top_k {top_k} could put more than "
             f"the limit of {MAX_ROUTES:,} rows on one rank. Lower max_tokens or top_k."
         )
-
-
-class Round(NamedTuple):
-    """One of a plan's rounds, as dispatch sees it. Combine moves the same rows the other way."""
-
-    number: int
-    last: bool
-    first_token: int  # of this rank
-    tokens: int
-    own: int  # tokens that this rank forwards to its own node; first in the receive buffer
-    forwarded: int  # those and all that it receives
-    sent: list[int]  # tokens to each node; none to its own
-    received: list[int]
-    pitch: int = 0  # bytes from one token to the next, which each operation sets
-
-
-def list_rounds(
-    rounds: Rounds, node: int, tokens: int, counts: Sequence[Sequence[list[int]]]
-) -> list[Round]:
-    """`counts` has each round's tokens to and from each node, this rank's own node included."""
-    listed = []
-    for number, (sent, received) in enumerate(counts):
-        own, sent[node], received[node] = sent[node], 0, 0
-        first = min(tokens, number * rounds.tokens)
-        length, last = min(tokens - first, rounds.tokens), number == len(counts) - 1
-        listed.append(Round(number, last, first, length, own, own + sum(received), sent, received))
-    return listed

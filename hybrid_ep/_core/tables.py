@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .layout import Layout, Round
+from .config import Config
+from .layout import Layout
 
 
 class Request(NamedTuple):
@@ -19,6 +20,15 @@ class Request(NamedTuple):
     expert_capacity: int = -1
     zero_unused: int = 0
     reservation: int = 0  # which of the buffer's static layouts a static plan keeps to
+    min_replica_rows: int = -1  # -1 unless the plan is balanced
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.min_replica_rows >= 0
+
+    def count_blocks(self, config: Config) -> int:
+        """Of a rank's rows: one for each of its experts and, if balanced, each spare slot."""
+        return config.local_experts + (config.spare_experts if self.is_balanced else 0)
 
 
 class Counts(NamedTuple):
@@ -28,6 +38,7 @@ class Counts(NamedTuple):
     padded_tokens_per_expert: Tensor
     expert_offsets: Tensor
     overflowed: Tensor | None  # None for an exact plan
+    expert_ids: Tensor | None = None  # only of a balanced plan
 
 
 class RequiredSize(NamedTuple):
@@ -49,4 +60,7 @@ class Tables:
     indices: Any  # the back end's index tables, which its movers read
     counts: Counts = field(init=False)  # not of a plan that was unpacked
     split_sizes: list[int] = field(init=False)  # of an exact plan only
-    rounds: list[Round] = field(init=False)  # between nodes only
+    rounds: int = field(init=False)  # between nodes; an exact plan may need fewer than its layout
+
+    def __post_init__(self) -> None:
+        self.rounds = self.layout.sizes.rounds.most

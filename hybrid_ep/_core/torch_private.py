@@ -9,7 +9,6 @@ import functools
 import operator
 import struct
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -86,14 +85,6 @@ def store_wait_request(key: str) -> bytes:
 spin_gpu: Callable[[int], None] = _find("cuda._sleep", lambda _: None)
 # For the benchmark, and None before torch 2.7.
 keep_cublas_off_sms: Any = getattr(torch._C, "_set_sm_carveout_experimental", None)
-
-
-def set_nccl_timeout(options: Any, timeout: timedelta) -> None:
-    options._timeout = timeout
-
-
-def shut_down(backend: Any) -> None:
-    (getattr(backend, "shutdown", None) or backend._shutdown)()  # public since torch 2.7
 
 
 def keep_in_order(custom_op: Any) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
+_MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MADV_HUGEPAGE = 14
 _HUGE_PAGE_BYTES = 2**21
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -20,6 +21,8 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.mremap.restype = ctypes.c_void_p
+_libc.mremap.argtypes = (ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -58,6 +61,12 @@ class SharedMemory:
 
     def unmap(self, address: int, nbytes: int, /) -> None:
         _map(address, nbytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED)
+
+    def move(self, address: int, nbytes: int, target: int, /) -> None:
+        # An old size of 0 maps it a second time, so that the old addresses stay reserved.
+        if _libc.mremap(address, 0, nbytes, _MREMAP_TO_ADDRESS, target) == _MAP_FAILED:
+            raise _last_error("mremap")
+        self.unmap(address, nbytes)
 
     def write(self, address: int, data: bytes, /) -> None:
         ctypes.memmove(address, data, len(data))

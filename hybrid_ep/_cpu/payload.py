@@ -13,15 +13,16 @@ from .tables import Arrivals, CpuIndices
 
 
 def has_scales(payload: Payload) -> bool:
-    return isinstance(payload.form, Fp8 | Scaled)
+    return bool(payload.recipe) or isinstance(payload.form, Scaled)
 
 
 def load(payload: Payload, tokens: Tensor | slice, wire: Tensor) -> None:
     """`wire` is bytes, with a row for each of the tokens."""
     values, scales = _parts(payload, wire)
-    if isinstance(payload.form, Fp8):
-        for part, quantised in zip((values, scales), fp8.quantise(payload.x[tokens]), strict=True):
-            part.copy_(as_bytes(quantised))
+    if payload.recipe:
+        quantised = fp8.quantise(payload.x[tokens], payload.recipe)
+        for part, source in zip((values, scales), quantised, strict=True):
+            part.copy_(as_bytes(source))
         return
     move.gather(as_bytes(payload.x), tokens, values)
     if isinstance(payload.form, Scaled):
@@ -57,12 +58,18 @@ def unload(payload: Payload, wire: Tensor, arrivals: Arrivals) -> None:
     (values, scales), form, rows = _parts(payload, wire), payload.form, payload.rows
     if not len(arrivals.rows):
         return
+
+    def read(tokens: Tensor) -> Tensor:
+        """In the rows' type."""
+        chosen = values.index_select(0, tokens)
+        if payload.recipe:
+            return fp8.restore(chosen, scales[tokens], payload.recipe, rows.dtype)
+        return move.typed(chosen, rows.dtype)
+
     if isinstance(form, Weighted):
-        move.scatter_weighted(values, arrivals, form.weights, rows, form.saved_rows, form.dots)
+        move.scatter_weighted(read, arrivals, form.weights, rows, form.saved_rows, form.dots)
     elif isinstance(form, Fp8) and form.row_scales is None:
-        values = move.typed(values[arrivals.tokens], torch.float8_e4m3fn)
-        scales = move.typed(scales[arrivals.tokens], torch.float32)
-        rows[arrivals.rows] = fp8.restore(values, scales).to(rows.dtype)
+        rows[arrivals.rows] = read(arrivals.tokens)
     else:
         move.scatter(values, arrivals, as_bytes(rows))
         if (row_scales := _row_scales(payload)) is not None:
@@ -78,5 +85,5 @@ def _row_scalars(payload: Payload) -> Tensor | None:
 
 
 def _parts(payload: Payload, wire: Tensor) -> tuple[Tensor, Tensor]:
-    values = payload.x.shape[1] if isinstance(payload.form, Fp8) else row_bytes(payload.x)
+    values = payload.x.shape[1] if payload.recipe else row_bytes(payload.x)
     return wire[:, :values], wire[:, scales_offset(values) : payload.token_bytes]

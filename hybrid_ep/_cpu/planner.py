@@ -12,6 +12,7 @@ from .._core.layout import Layout
 from .._core.status import Misrouting, Status
 from .._core.tables import Counts, RequiredSize, Tables
 from .._transport.windows import Windows
+from .balance import balance, list_experts
 from .layout import SUMMARY_WORDS, Header
 from .memory import view
 from .routes import destinations, merge, read_routes
@@ -27,7 +28,6 @@ class CpuPlanner:
         self._header = Header.from_address(windows.address(config.local_rank))
         self._status = status
         self._misrouting = misrouting
-        self._experts_of_rank = config.nodes * config.local_experts
 
     def publish(self, tables: Tables, routing: Tensor) -> None:
         """Puts this rank's routes in its window or, if they do not fit, only their size."""
@@ -38,7 +38,6 @@ class CpuPlanner:
 
     def post(self, tables: Tables, targets: Tensor, required: RequiredSize) -> None:
         own, layout = self._config.local_rank, tables.layout
-        tables.indices.slots_used = self._remote_destinations(targets, own).sum(1)
         if not self._status.failure:
             self._summary(own, layout).copy_(
                 torch.tensor([*required, *targets.shape], device="cpu")
@@ -47,16 +46,28 @@ class CpuPlanner:
 
     def count(self, tables: Tables) -> RequiredSize:
         """Reads what the node has published, and lays out this rank's rows."""
-        config, layout = self._config, tables.layout
+        config, layout, indices = self._config, tables.layout, tables.indices
+        request, blocks = tables.request, tables.request.count_blocks(config)
         if self._status.failure:
-            none = torch.zeros(config.local_experts, dtype=torch.int64, device="cpu")
-            tables.counts = Counts(none, none.clone(), none.int(), none.any())
+            none = torch.zeros(blocks, dtype=torch.int64, device="cpu")
+            ids = list_experts(config, []) if request.is_balanced else None
+            tables.counts = Counts(none, none.clone(), none.int(), none.any(), ids)
             return RequiredSize(0, 0, -1, 0)
         self._header.count_call()
-        tables.indices.identity = self._header.epoch
+        indices.identity = self._header.epoch
         summaries = [self._summary(sender, layout).tolist() for sender in range(config.local_ranks)]
-        arrivals = [self._arrivals(n, layout, *summary[4:]) for n, summary in enumerate(summaries)]
-        tables.counts = self._lay_out_rows(tables, tables.indices, arrivals)
+        indices.batch_sizes = [summary[4] for summary in summaries]
+        published = [self._targets(n, layout, *each[4:]).long() for n, each in enumerate(summaries)]
+        if request.is_balanced:
+            balanced = balance(config, published, request.min_replica_rows)
+            published, indices.replicas, indices.routed_rows = balanced
+        own = config.local_rank
+        indices.slots_used = self._remote_destinations(published[own], own, blocks).sum(1)
+        arrivals = [self._arrivals(n, layout, each, blocks) for n, each in enumerate(published)]
+        tables.counts = self._lay_out_rows(tables, indices, arrivals)
+        if request.is_balanced:
+            ids = list_experts(config, indices.replicas)
+            tables.counts = tables.counts._replace(expert_ids=ids)
         return merge([RequiredSize(*summary[:4]) for summary in summaries])
 
     def _lay_out_rows(
@@ -65,7 +76,7 @@ class CpuPlanner:
         request, blocks = tables.request, torch.cat([part.blocks for part in arrivals])
         is_static = request.static_rows >= 0
         experts = blocks // self._config.ranks
-        wanted = experts.bincount(minlength=self._config.local_experts)
+        wanted = experts.bincount(minlength=request.count_blocks(self._config))
         padded = wanted + -wanted % request.pad_multiple
         if request.expert_capacity >= 0:
             starts = torch.arange(len(wanted), device="cpu") * request.expert_capacity
@@ -103,24 +114,19 @@ class CpuPlanner:
             self._misrouting.top_k = own.top_k
         return own.bad_rank >= 0 or own.top_k > tables.layout.sizes.top_k
 
-    def _arrivals(self, sender: int, layout: Layout, tokens: int, top_k: int) -> Arrivals:
-        config = self._config
-        targets = self._targets(sender, layout, tokens, top_k).long()
-        token, column = (targets // self._experts_of_rank == config.local_rank).nonzero(
-            as_tuple=True
-        )
+    def _arrivals(self, sender: int, layout: Layout, targets: Tensor, blocks: int) -> Arrivals:
+        config, of_rank = self._config, self._config.nodes * blocks
+        token, column = (targets // of_rank == config.local_rank).nonzero(as_tuple=True)
         # A token's slots go to the other ranks that it goes to, in their order.
-        slot = self._remote_destinations(targets, sender)[:, : config.local_rank].sum(1)[token]
-        experts = targets[token, column] % self._experts_of_rank
-        home = experts // config.local_experts * config.local_ranks + sender
-        blocks = experts % config.local_experts * config.ranks + home
-        return Arrivals(
-            token, column, token * layout.sizes.slots_per_token + slot, blocks, token[:0]
-        )
+        earlier = self._remote_destinations(targets, sender, blocks)[:, : config.local_rank]
+        slots = token * layout.sizes.slots_per_token + earlier.sum(1)[token]
+        experts = targets[token, column] % of_rank
+        home = experts // blocks * config.local_ranks + sender
+        return Arrivals(token, column, slots, experts % blocks * config.ranks + home, token[:0])
 
-    def _remote_destinations(self, targets: Tensor, sender: int) -> Tensor:
+    def _remote_destinations(self, targets: Tensor, sender: int, blocks: int) -> Tensor:
         """[tokens, ranks of the node]: whether the token goes there, the sender itself aside."""
-        result = destinations(targets // self._experts_of_rank, self._config.local_ranks)
+        result = destinations(targets // (self._config.nodes * blocks), self._config.local_ranks)
         result[:, sender] = False
         return result
 

@@ -1,7 +1,7 @@
 """What the movers do to rows, with torch operations. They round where the kernels do."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -56,16 +56,15 @@ def scatter(tokens: Tensor, arrivals: Arrivals, rows: Tensor) -> None:
 
 
 def scatter_weighted(
-    tokens: Tensor,
+    read_tokens: Callable[[Tensor], Tensor],
     arrivals: Arrivals,
     weights: Tensor,
     rows: Tensor,
     saved_rows: Tensor | None,
     dots: Tensor | None,
 ) -> None:
-    """`tokens` are bytes."""
     for piece in _pieces(len(arrivals.rows), rows):
-        wide = widen(typed(tokens.index_select(0, arrivals.tokens[piece]), rows.dtype))
+        wide = widen(read_tokens(arrivals.tokens[piece]))
         into = arrivals.rows[piece]
         rows[into] = (wide * weights[into, None].to(wide.dtype)).to(rows.dtype)
         if dots is not None and saved_rows is not None:

@@ -8,11 +8,12 @@ import os
 import platform
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils import deterministic
 
@@ -20,11 +21,13 @@ from .. import _C
 from .._core.config import Config
 from .._core.errors import CaptureError, HybridEPError
 from .._core.layout import Layout, WindowSizes
-from .._core.payload import Payload, Reduction
+from .._core.payload import Payload, Reduction, Replication
 from .._core.status import Misrouting, Status
+from .._core.steps import Program
 from .._core.tables import Counts, Request, RequiredSize, Tables
 from .._core.torch_private import current_gpu, current_stream_handle, empty_on_current_gpu
 from .._transport.windows import Windows
+from .engines import GinEngine, NcclEngine, load_nccl
 from .tables import CudaIndices, TableSpace, static_space, table_words
 
 _Handle = TypeVar("_Handle")
@@ -38,7 +41,8 @@ class CudaBackend:
         # The quick way to allocate keeps the GIL, which the watchdog between nodes needs if an
         # allocation waits for the device.
         self._quick_on = self._device_index if config.nodes == 1 else -1
-        self._local_experts = config.local_experts
+        # Now, so that if one rank cannot have it, no other is left waiting within NCCL.
+        self._nccl = load_nccl(config.transport) if config.nodes > 1 and config.transport else None
         self._captured_nbytes = 0  # the end of what graphs have sent from the window
         self._last_space = self._likely_space = TableSpace(0, 0)  # of exact plans
         self._round_counts = torch.empty(0, device="cpu")  # pinned, once an exact plan needs it
@@ -53,18 +57,20 @@ class CudaBackend:
                 pinned=pinned,
                 interrupts=_interrupt_count() if config.ranks > 1 else None,
                 sms=_choose_sms(config),
-                # With peers a mover follows a barrier, and must hold no SM while that waits.
-                pdl=config.ranks == 1 and config.num_sms is None,
                 # Entering Python also raises what is pending, such as Ctrl-C.
                 on_wait=self.status.raise_if_abort_is_unanswered,
             )
-        self.barrier = self.movers = native
+        self.movers = native
         self.counters_offset, self.history_offset = _C.COUNTERS_OFFSET, _C.HISTORY_OFFSET
         self.aborted_offset, self.wait_resolution = _C.ABORTED_OFFSET, 0.0
         handshakes_nbytes = 2 * config.nodes * _C.HANDSHAKE_BYTES
         self.handshakes = range(_C.HANDSHAKES_OFFSET, _C.HANDSHAKES_OFFSET + handshakes_nbytes)
         self.misrouting = Misrouting.from_address(pinned.data_ptr() + _C.MISROUTING_OFFSET)
         self.status.memory = pinned  # the watchdog's threads hold the status, and may outlive us
+
+    @staticmethod
+    def identify_gpu(device: torch.device) -> str | None:
+        return str(torch.cuda.get_device_properties(device).uuid)
 
     @staticmethod
     def open_memory(device: torch.device) -> _C.Memory:
@@ -84,9 +90,8 @@ class CudaBackend:
     def place(self, sizes: WindowSizes) -> Layout:
         offsets = _C.WindowLayout(self._config, sizes)
         transfers = range(*offsets.transfers)
-        return Layout(
-            sizes, offsets.nbytes, offsets.staged, transfers, offsets.table_words, offsets
-        )
+        words, pitch = offsets.table_words, offsets.replica_pitch
+        return Layout(sizes, offsets.nbytes, offsets.staged, transfers, words, pitch, offsets)
 
     def new_tables(self, request: Request, layout: Layout) -> Tables:
         stream, overflowed = current_stream_handle(self._device_index), None
@@ -105,9 +110,12 @@ class CudaBackend:
             space = self._likely_space = self._likely_space.after(self._last_space)
         memory = self.empty(torch.int32, table_words(request, layout, space))
         tables = Tables(request, layout, request.static_rows, CudaIndices([memory], space, stream))
-        empty, experts = self.empty, self._local_experts
-        real, padded = empty(torch.int64, experts), empty(torch.int64, experts)
-        tables.counts = Counts(real, padded, empty(torch.int32, experts), overflowed)
+        empty, blocks = self.empty, request.count_blocks(self._config)
+        real, padded = empty(torch.int64, blocks), empty(torch.int64, blocks)
+        ids = empty(torch.int64, blocks) if request.is_balanced else None
+        tables.counts = Counts(real, padded, empty(torch.int32, blocks), overflowed, ids)
+        if self._config.nodes > 1:  # within a node, `plan` does it and saves a call
+            self._place_tables(tables)
         return tables
 
     def pack(self, tables: Tables) -> Tensor:
@@ -149,54 +157,90 @@ class CudaBackend:
     def combine(self, signature: int, tables: Tables, reduction: Reduction) -> None:
         self.native.combine(self._stream_for(tables), signature, tables.indices.native, reduction)
 
+    def replicate(self, signature: int, tables: Tables, moved: Replication, passes: int) -> None:
+        stream = self._stream_for(tables)
+        self.native.replicate(stream, signature, tables.indices.native, moved, passes)
+
     def leave(self, signature: int) -> None:
         """Tells the node that this rank has broken off an operation."""
-        self.native.break_off(self._stream_for(None), signature)
+        self.native.leave(self._stream_for(None), signature)
 
     def error(self) -> HybridEPError:
         return self.status.error(self._config)
 
-    # The single steps, for the protocol between nodes.
+    def meet(self, signature: int) -> None:
+        """The barrier alone, for the benchmark."""
+        self.native.meet(self._stream_for(None), signature)
 
-    @contextlib.contextmanager
-    def steps(self, tables: Tables | None = None) -> Iterator[None]:
-        """Around the steps of one operation, which runs after the one before on any stream."""
-        is_captured = self.native.begin(self._stream_for(tables))
-        try:
-            if is_captured and self._config.nodes > 1:
-                self._admit_to_graph(range(0) if tables is None else tables.layout.transfers)
-            yield
-        finally:
-            self.native.end()
+    def acquire_input(self, signature: int, is_shared: bool) -> None:
+        """Waits until nobody is reading the zero-copy input. The caller fills it even if this
+        fails, and then the peers are told that it is invalid."""
+        self.native.acquire_input(self._stream_for(None), signature, is_shared)
 
-    def publish_routes(self, tables: Tables, routing: Tensor) -> None:
-        self.native.publish_routes(self._place_tables(tables), routing)
+    # The operations between nodes. `pitch` is the bytes of a token on the network.
 
-    def split_routes(self, tables: Tables, routing: Tensor) -> Tensor:
-        """Sorts this rank's routes by node. Returns the routing metadata for each node."""
-        shape = (self._config.nodes, tables.layout.offsets.metadata_bytes)
-        metadata = routing.new_empty(shape, dtype=torch.uint8)
-        self.native.split_routes(self._place_tables(tables), routing, metadata)
-        return metadata
+    def open_engine(self, store: dist.Store, shared_store: dist.Store) -> NcclEngine:
+        assert self._nccl is not None
+        arguments = self._nccl, self.native, self._config, (store, shared_store)
+        if self._config.transport == "gin":
+            return GinEngine(*arguments, self.windows, self.status)
+        return NcclEngine(*arguments)
 
-    def join_routes(self, tables: Tables, sent: Tensor, received: Tensor) -> None:
-        """Publishes the rail's routes to the node, as if they were this rank's."""
-        sizes, is_static = tables.layout.sizes, tables.request.static_rows >= 0
+    def admit(self, tables: Tables) -> int:
+        """Refuses a capture that would be unsafe. Returns the stream."""
+        stream = self._stream_for(tables)
+        if self._config.transport == "nccl" and self.native.is_capturing(stream):
+            self._admit_to_graph(tables.layout.transfers)
+        return stream
+
+    def plan_between(
+        self, program: Program, signature: int, tables: Tables, routing: Tensor
+    ) -> RequiredSize | None:
+        stream, indices, sizes = self.admit(tables), tables.indices, tables.layout.sizes
+        is_static = tables.request.static_rows >= 0
         if sizes.rounds.most > len(self._round_counts) and not is_static:
             # The host has read the last exact plan's, so no kernel is writing the old ones.
             self._round_counts = _pinned((sizes.rounds.most, 2, self._config.nodes), torch.int32)
-        routing = received.new_empty((sizes.routes // sizes.top_k, sizes.top_k), dtype=torch.int16)
-        counts = None if is_static else self._round_counts
-        self.native.join_routes(tables.indices.native, sent, received, routing, counts)
+        self.native.plan_between(
+            stream,
+            signature,
+            _native(program),
+            indices.native,
+            routing,
+            self.empty(torch.int16, sizes.routes // sizes.top_k, sizes.top_k),
+            None if is_static else self._round_counts,
+            tables.counts,
+            None if is_static else indices.allocate,
+        )
+        return None if is_static else self._read_counts(tables)
 
-    def complete_plan(self, tables: Tables) -> RequiredSize | None:
-        """Reads what the node has published, and fills the tables. Returns as `plan` does."""
-        self.native.complete_plan(tables.indices.native, tables.counts, tables.indices.allocate)
-        return None if tables.request.static_rows >= 0 else self._read_counts(tables)
+    def dispatch_between(
+        self, program: Program, signature: int, tables: Tables, payload: Payload, pitch: int
+    ) -> None:
+        self.native.dispatch_between(
+            self.admit(tables), signature, _native(program), tables.indices.native, payload, pitch
+        )
 
-    def round_counts(self, tables: Tables) -> list[list[list[int]]]:
-        """After `complete_plan` of an exact plan: each round's tokens to and from each node."""
-        return self._round_counts[: tables.layout.sizes.rounds.most].tolist()
+    def combine_between(
+        self, program: Program, signature: int, tables: Tables, reduction: Reduction, pitch: int
+    ) -> None:
+        self.native.combine_between(
+            self.admit(tables), signature, _native(program), tables.indices.native, reduction, pitch
+        )
+
+    def replicate_between(
+        self, program: Program, signature: int, tables: Tables, moved: Replication
+    ) -> None:
+        self.native.replicate_between(
+            self.admit(tables), signature, _native(program), tables.indices.native, moved
+        )
+
+    def list_parts(self, tables: Tables, number: int, pitch: int) -> list[Sequence[Tensor]]:
+        """For a test that plays the network itself: what a round sends to each node, and what it
+        receives. With no pitch, they are the routing metadata."""
+        window = self.view(self.windows.address(self._config.local_rank), self.windows.nbytes)
+        sides = self.native.list_parts(tables.indices.native, number, pitch)
+        return [[window[offset : offset + nbytes] for offset, nbytes in side] for side in sides]
 
     # Memory, and waiting for the device.
 
@@ -209,7 +253,7 @@ class CudaBackend:
 
     @property
     def registers_transfers(self) -> bool:
-        return os.environ.get("NCCL_GRAPH_REGISTER") != "0"
+        return self._config.transport == "nccl" and os.environ.get("NCCL_GRAPH_REGISTER") != "0"
 
     @property
     def registered_nbytes(self) -> int:
@@ -243,12 +287,11 @@ class CudaBackend:
                 memory.record_stream(torch.cuda.current_stream(self._config.device))
         return stream
 
-    def _place_tables(self, tables: Tables) -> _C.PlanTables:
+    def _place_tables(self, tables: Tables) -> None:
         indices: CudaIndices = tables.indices
         indices.native = _C.PlanTables(
             tables.layout.offsets, tables.request, indices.memories[0], indices.space
         )
-        return indices.native
 
     def _read_counts(self, tables: Tables) -> RequiredSize:
         native: _C.PlanTables = tables.indices.native
@@ -270,10 +313,19 @@ class CudaBackend:
         self._captured_nbytes = max(self._captured_nbytes, self.handshakes.stop, transfers.stop)
 
 
+@functools.cache
+def _native(program: Program) -> _C.Program:
+    return _C.Program(program.steps, program.rounds)
+
+
 def _choose_sms(config: Config) -> int:
     available: int = torch.cuda.get_device_properties(config.device).multi_processor_count
-    # A mover takes all of an SM's shared memory, and NCCL's kernels have to run beside it.
-    return min(available, config.num_sms or (available if config.nodes == 1 else available // 2))
+    if config.ranks == 1:
+        return min(available, config.num_sms or available)
+    # A mover holds its SMs while it waits for a peer's. That one has to find an SM beside NCCL,
+    # another buffer's mover and the ranks that share its GPU. The scale model justifies a third.
+    most = available // max(2, config.ranks_on_gpu) if config.local_ranks > 1 else available
+    return max(1, min(most, config.num_sms or available // 3))
 
 
 def _pinned(shape: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:

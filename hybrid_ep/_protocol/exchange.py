@@ -14,11 +14,20 @@ from torch import Tensor
 
 from .._core.config import Config
 from .._core.counters import Counters, History
+from .._core.dtypes import Recipe
 from .._core.errors import CaptureError, HybridEPError
 from .._core.layout import BLOCK_VALUES, SEND_BUFFER_BYTES, Layout, ceil_div, lay_out
-from .._core.limits import HEADER_BYTES
-from .._core.payload import Fp8, Payload, Reduction, Scaled, Weighted
-from .._core.signature import Operation, sign, sign_plan
+from .._core.payload import (
+    Fp8,
+    Payload,
+    Reduction,
+    Replication,
+    Scaled,
+    Weighted,
+    are_experts_dense,
+    list_replications,
+)
+from .._core.signature import Operation, sign, sign_plan, sign_replication
 from .._core.status import bad_id_error
 from .._core.tables import Request, RequiredSize, Tables
 from .._core.torch_private import empty_of_dynamic_length
@@ -71,7 +80,7 @@ class Exchange:
         except BaseException:
             self._lifetime.end()
             raise
-        # Exact plans grow theirs as they need. Static plans keep to the last one reserved, so
+        # Exact plans change theirs as they need. Static plans keep to the last one reserved, so
         # that graphs agree whenever each rank captured its own.
         self.exact_layout, self.static_layouts = layout, [layout]
         self.state = BufferState(config, backend.status, self._protocol, rendezvous)
@@ -87,7 +96,8 @@ class Exchange:
                 layout = (
                     self.static_layouts[request.reservation] if is_static else self.exact_layout
                 )
-                signature = sign_plan(is_static, layout.sizes.max_tokens, layout.sizes.top_k)
+                sizes, least = layout.sizes, request.min_replica_rows
+                signature = sign_plan(is_static, sizes.max_tokens, sizes.top_k, least)
                 tables = self.backend.new_tables(request, layout)
                 try:
                     required = self._protocol.plan(signature, tables, routing)
@@ -99,7 +109,9 @@ class Exchange:
                 self.state.raise_if_unusable()
                 if required.bad_rank >= 0:
                     raise bad_id_error(required.bad_rank, required.bad_id, self.config)
-                if layout.sizes.holds(required.tokens, required.top_k):
+                if sizes.holds(required.tokens, required.top_k):
+                    if self.config.nodes > 1:
+                        self._shrink(required)
                     return tables
                 self._counters_at_reset.calls += 1  # the device has counted this attempt
                 with self.state.host_barrier(_GROWING, signature):
@@ -108,13 +120,10 @@ class Exchange:
     def unpack(self, packed: Tensor, request: Request) -> Tables:
         """A static plan's tables, from the tensor that a compiled graph passes on."""
         self.state.raise_if_unusable()
-        tables = self.backend.unpack(packed, request, self.static_layouts[request.reservation])
-        if isinstance(self._protocol, Internode):
-            self._protocol.schedule_static(tables)
-        return tables
+        return self.backend.unpack(packed, request, self.static_layouts[request.reservation])
 
     def dispatch(
-        self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None
+        self, operation: Operation, tables: Tables, x: Tensor, probs: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
         with OperationScope(self.state, operation):
             empty, dtype, hidden = self.backend.empty, x.dtype, x.shape[1]
@@ -122,14 +131,15 @@ class Exchange:
             if probs is not None:
                 probs, probs_dtype = probs.contiguous(), probs.dtype
                 row_probs = empty(probs_dtype, tables.num_rows)
-            form = Fp8(None) if operation is Operation.DISPATCH_FP8 else None
+            form = Fp8(recipe) if recipe else None
             is_forward = operation is not Operation.COMBINE_BACKWARD
             payload = Payload(_dense_rows(x), rows, probs, row_probs, form, is_forward)
-            self._send(sign(operation, dtype, hidden, probs_dtype), tables, (payload,))
+            signature = sign(operation, dtype, hidden, probs_dtype, recipe=recipe)
+            self._send(signature, tables, (payload,))
         return rows, row_probs
 
     def dispatch_weighted(
-        self, tables: Tables, x: Tensor, weights: Tensor, saved_rows: Tensor | None
+        self, tables: Tables, x: Tensor, weights: Tensor, saved_rows: Tensor | None, recipe: Recipe
     ) -> tuple[Tensor, Tensor | None]:
         """The backward pass of a weighted combine; the weights' gradient needs `saved_rows`."""
         with OperationScope(self.state, Operation.COMBINE_BACKWARD):
@@ -137,9 +147,10 @@ class Exchange:
             if saved_rows is not None:
                 saved_rows = _dense_rows(saved_rows)
                 dots = self.backend.empty(weights.dtype, tables.num_rows)
-            form = Weighted(weights.contiguous(), saved_rows, dots)
+            form = Weighted(weights.contiguous(), saved_rows, dots, recipe)
             payload = Payload(_dense_rows(x), rows, form=form, is_forward=False)
-            self._send(sign(Operation.COMBINE_BACKWARD, x.dtype, x.shape[1]), tables, (payload,))
+            signature = sign(Operation.COMBINE_BACKWARD, x.dtype, x.shape[1], recipe=recipe)
+            self._send(signature, tables, (payload,))
         return rows, dots
 
     def dispatch_quantized(
@@ -155,7 +166,7 @@ class Exchange:
             if scales is None:
                 blocks = ceil_div(hidden, BLOCK_VALUES)
                 rows = empty(torch.float8_e4m3fn, num_rows, hidden)
-                form = Fp8(row_scales := empty(torch.float32, num_rows, blocks))
+                form = Fp8(Recipe.FP32_SCALES, row_scales := empty(torch.float32, num_rows, blocks))
                 signature = sign(operation, x.dtype, hidden, probs_dtype)
             else:
                 rows, count = empty(x.dtype, num_rows, hidden), scales.shape[1]
@@ -170,8 +181,7 @@ class Exchange:
     def _send(self, signature: int, tables: Tables, payloads: Sequence[Payload]) -> None:
         if self.input:
             if self.config.nodes > 1:
-                with self.backend.steps(tables):
-                    pass  # a capture that is refused must not use up the input
+                self.backend.admit(tables)  # a capture that is refused must not use up the input
             payloads = self.input.release(payloads)
         try:
             for payload in payloads:
@@ -187,7 +197,9 @@ class Exchange:
         rows: Tensor,
         weights: Tensor | None,
         row_probs: Tensor | None,
+        recipe: Recipe = Recipe.NONE,
     ) -> tuple[Tensor, Tensor | None]:
+        """`recipe` is the backward pass's. It is only compared, to find a difference early."""
         with OperationScope(self.state, operation):
             request, dtype, hidden = tables.request, rows.dtype, rows.shape[1]
             y, probs, probs_dtype = self.backend.empty(dtype, request.tokens, hidden), None, None
@@ -197,13 +209,47 @@ class Exchange:
                 row_probs, probs_dtype = row_probs.contiguous(), row_probs.dtype
                 probs = self.backend.empty(probs_dtype, request.tokens, request.columns)
             reduction = Reduction(_dense_rows(rows), y, weights, row_probs, probs)
-            signature = sign(operation, dtype, hidden, probs_dtype)
+            signature = sign(operation, dtype, hidden, probs_dtype, recipe=recipe)
             try:
                 self._protocol.combine(signature, tables, reduction)
             except BaseException as error:
                 self.state.break_off(signature, error)
                 raise
         return y, probs
+
+    def replicate(
+        self, tables: Tables, parts: Sequence[Tensor], is_stacked: bool, out: Tensor | None
+    ) -> Tensor:
+        """`parts` are a tensor for each local expert, or one of them all."""
+        with OperationScope(self.state, operation := Operation.REPLICATE):
+            parts = [
+                part if are_experts_dense(part, is_stacked) else part.contiguous()
+                for part in map(Tensor.resolve_conj, parts)
+            ]
+            if out is None:
+                shape = self.config.spare_experts, *parts[0].shape[is_stacked:]
+                out = torch.empty(shape, dtype=parts[0].dtype, device=self.config.device)
+            self._move_replicas(operation, tables, list_replications(parts, is_stacked, out, False))
+        return out
+
+    def return_gradients(
+        self, tables: Tables, gradients: Tensor, parts: Sequence[Tensor], is_stacked: bool
+    ) -> None:
+        with OperationScope(self.state, operation := Operation.RETURN_GRADIENTS):
+            moves = list_replications(parts, is_stacked, gradients.contiguous(), True)
+            self._move_replicas(operation, tables, moves)
+
+    def _move_replicas(
+        self, operation: Operation, tables: Tables, moves: Sequence[Replication]
+    ) -> None:
+        replicas, passes = moves[0].replicas, tables.layout.count_passes(moves[0].nbytes)
+        signature = sign_replication(operation, replicas.dtype, replicas.shape[1])
+        try:
+            for moved in moves:
+                self._protocol.replicate(signature, tables, moved, passes)
+        except BaseException as error:
+            self.state.break_off(signature, error)
+            raise
 
     def input_tensor(self, tokens: int) -> Tensor:
         with OperationScope(self.state, Operation.INPUT_TENSOR):
@@ -236,7 +282,7 @@ class Exchange:
             # stranded, so this one has room for the largest.
             layouts = [self._lay_out(*sizes, windows.nbytes) for sizes in wanted]
             nbytes = windows.nbytes + 4 * SEND_BUFFER_BYTES
-        windows.grow(max(nbytes, *(each.nbytes for each in layouts)), self.rendezvous, "reserve")
+        self._grow_windows(max(nbytes, *(each.nbytes for each in layouts)), "reserve")
         self.static_layouts, self.exact_layout = [*self.static_layouts, layouts[0]], layouts[1]
 
     def _grow(self, required: RequiredSize) -> None:
@@ -244,14 +290,43 @@ class Exchange:
         sizes = self.exact_layout.sizes
         tokens, top_k = sizes.max_tokens, max(sizes.top_k, required.top_k)
         if required.tokens > tokens:
-            # With room to spare, so that counts which creep upwards do not grow it every step.
-            tokens = max(required.tokens, tokens + tokens // 8)
+            tokens = max(required.tokens, _with_room(tokens))
         try:
             layout = self._lay_out(tokens, top_k, sizes.start)
         except ValueError:
             layout = self._lay_out(max(required.tokens, sizes.max_tokens), top_k, sizes.start)
-        self.backend.windows.grow(layout.nbytes, self.rendezvous, _GROWING)
+        self._grow_windows(layout.nbytes, _GROWING)
         self.exact_layout = layout
+
+    def _grow_windows(self, nbytes: int, during: str) -> None:
+        windows, rail = self.backend.windows, self._lifetime.rail
+        if not (rail and rail.is_one_sided and nbytes > windows.nbytes):
+            return windows.grow(nbytes, self.rendezvous, during)
+        # A registered window is one allocation, so a larger one has to take its place.
+        self.backend.drain()
+        self.rendezvous.all_gather_status(None, during)
+        with windows.larger(self.config.local_rank, nbytes, self.rendezvous, during) as replace:
+            self._set_registered(False, during)
+            replace()
+        self._set_registered(True, during)
+
+    def _set_registered(self, registered: bool, during: str) -> None:
+        if rail := self._lifetime.rail:
+            with self.state.no_way_back():
+                rail.set_registered(registered, during)
+
+    def _shrink(self, required: RequiredSize) -> None:
+        """Between nodes, planning takes time in proportion to the layout, and not to the batch. So
+        every rank leaves one that is over twice too large. The window keeps its memory."""
+        sizes, least = self.exact_layout.sizes, self.static_layouts[-1].sizes
+        tokens, top_k = max(least.max_tokens, required.tokens), max(least.top_k, required.top_k)
+        if 2 * tokens * top_k >= sizes.max_tokens * sizes.top_k:
+            return
+        if tokens > least.max_tokens:
+            tokens = min(sizes.max_tokens, _with_room(tokens))
+        layout = self._lay_out(tokens, top_k, sizes.start)
+        if layout.nbytes <= self.backend.windows.nbytes:
+            self.exact_layout = layout
 
     def _lay_out(self, max_tokens: int, top_k: int, start: int = 0) -> Layout:
         return lay_out(self.config, max_tokens, top_k, self.backend.place, start)
@@ -272,6 +347,7 @@ class Exchange:
             with state.host_barrier("suspend"):
                 # Once all are here, no peer's signal is still on its way to this window.
                 registered = self.rendezvous.all_gather(self.backend.registered_nbytes, "suspend")
+                self._set_registered(False, "suspend")
                 state.suspended = True
                 if self.input:
                     self.input.release(())
@@ -286,6 +362,7 @@ class Exchange:
                 self._refuse_capture("resume")
                 with self.state.host_barrier("resume"):
                     self.backend.windows.resume(self.rendezvous)
+                    self._set_registered(True, "resume")
                     self.rendezvous.exit_barrier()
                 self.state.suspended = False
 
@@ -360,13 +437,19 @@ class Exchange:
 
     def _connect(self) -> Internode:
         config, backend = self.config, self.backend
-        header = backend.view(backend.windows.address(config.local_rank), HEADER_BYTES)
-        handshakes = header[backend.handshakes.start : backend.handshakes.stop]
+        start = backend.windows.address(config.local_rank, backend.handshakes.start)
+        handshakes = backend.view(start, len(backend.handshakes))
         # An attempt that is given up on may still try its transfer there.
-        self._lifetime.keep_mapped_for(header.untyped_storage())
-        self._lifetime.rail = rail = Rail(config, self.rendezvous, backend.status, handshakes)
+        self._lifetime.keep_mapped_for(handshakes.untyped_storage())
+        rail = Rail(config, self.rendezvous, backend.status, backend.open_engine, handshakes)
+        self._lifetime.rail = rail
         self._lifetime.keep_mapped_for(None)
-        return Internode(config, backend, rail)
+        return Internode(backend, rail)
+
+
+def _with_room(tokens: int) -> int:
+    """So that counts which creep upwards do not grow the layout every step."""
+    return tokens + tokens // 8
 
 
 def _dense_rows(matrix: Tensor) -> Tensor:

@@ -88,6 +88,15 @@ class BufferState:
                 self.break_off(signature, error)
             raise
 
+    @contextlib.contextmanager
+    def no_way_back(self) -> Iterator[None]:
+        """Within a host barrier, around what leaves the buffer unusable if it fails."""
+        try:
+            yield
+        except HybridEPError as error:
+            self._final_error = copy.copy(error)
+            raise
+
     def break_off(self, signature: int, cause: BaseException) -> None:
         """An exception has ended an operation half way, and peers may be waiting for the rest."""
         if self._config.ranks > 1 and not (self._status.failure or isinstance(cause, CaptureError)):

@@ -36,9 +36,7 @@ class ZeroCopyInput:
         self._acquired = False
 
     def acquire(self, tokens: int) -> Tensor:
-        with self._backend.steps():
-            if self._is_shared:
-                self._backend.barrier.acquire_input(Operation.INPUT_TENSOR)
+        self._backend.acquire_input(Operation.INPUT_TENSOR, self._is_shared)
         torch.autograd.graph.increment_version(self._whole)
         self._acquired = True
         return self._whole[:tokens].detach()

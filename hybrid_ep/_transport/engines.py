@@ -1,13 +1,11 @@
-"""What moves bytes along a rail: torch.distributed, on a communicator that nobody else uses.
+"""What moves bytes along a rail, and the CPU's engine. _cuda/engines.py has the GPU's.
 
-The communicators are made directly on a store. `new_group` would need the whole job to take part.
+A communicator is made directly on a store. `new_group` would need the whole job to take part.
 """
 
 import contextlib
-import ctypes
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -16,27 +14,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core.config import Config
-from .._core.torch_private import set_nccl_timeout, shut_down
+from .._core.status import Status
 from .store import StoreLost, call
 
-# Timeouts are the watchdog's. Torch's own would end the process, or could not name the culprit.
+# Timeouts are the watchdog's. Torch's own could not name the culprit.
 _NEVER = timedelta(days=10)
 # For gloo's sockets, once every peer has given its address. Nothing else can end that wait.
 _SOCKET_TIME = timedelta(seconds=3)
 
 
 class Engine(Protocol):
-    """All-to-all transfers of bytes among a rail, in node order. Failures are RuntimeError."""
+    """A communicator among a rail, in node order. Failures are RuntimeError."""
+
+    is_one_sided: bool
 
     def connect(self, source: Tensor, target: Tensor) -> None:
         """Collective. May block for good, so it is called on a thread of its own. It may try a
-        transfer between these two."""
+        transfer of handshakes between these two."""
 
-    def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
-        """Follows the steps so far, and runs beside later ones. Empty lists mean equal parts."""
-
-    def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
-        """Later steps follow the transfer, unless `stopped()`."""
+    def poll(self) -> str | None:
+        """From any thread: the first error of a transfer, if one has failed."""
 
     def abort(self) -> None:
         """From another thread: ends every transfer, finished or not, even that of `connect`."""
@@ -45,9 +42,33 @@ class Engine(Protocol):
         """From another thread: lets what has been sent arrive."""
 
 
+class OneSidedEngine(Engine, Protocol):
+    """It puts only to a registered window, which has to be one allocation. `connect` registers."""
+
+    def register(self) -> None:
+        """Collective, and may block as `connect` does."""
+
+    def deregister(self) -> None:
+        """Once no put is on its way."""
+
+
+def call_off(store: Any, keys: list[str]) -> None:  # torch's stubs lack `multi_set`
+    """Ends any wait for these keys, which then have no value."""
+    with contextlib.suppress(StoreLost):
+        call(lambda: store.multi_set(keys, [""] * len(keys)), deadline=0)
+
+
 class GlooEngine:
-    def __init__(self, store: dist.Store, shared_store: dist.Store, config: Config) -> None:
-        """Both have the same keys, but the first is held up while gloo waits for a peer."""
+    """A transfer that fails raises nothing, and leaves anything in its target. It sets
+    `status.abort` first, which the next check of a handshake turns into a failure."""
+
+    is_one_sided = False
+
+    def __init__(
+        self, store: dist.Store, shared_store: dist.Store, config: Config, status: Status
+    ) -> None:
+        self._status = status
+        self._error: str | None = None
         self._store: Any = _GatheredStore(store, config.nodes)
         self._shared_store = shared_store
         self._config = config
@@ -63,29 +84,42 @@ class GlooEngine:
             group.set_timeout(_NEVER)
         self._group = group
 
-    def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
-        if (group := self._group) is None:
-            raise RuntimeError("the communicator was aborted")
-        # Copies, since gloo may still be at work on a failed transfer when the window is unmapped.
-        arriving = torch.empty_like(target)
-        return group.alltoall_base(arriving, source.clone(), received, sent), arriving, target
+    def start(
+        self, source: Tensor, target: Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()
+    ) -> Any:
+        """An all-to-all of bytes. With no splits, the parts are equal."""
+        if self._is_stopped():
+            return None
+        with self._noting_errors():
+            if (group := self._group) is None:
+                raise RuntimeError("the communicator was aborted")
+            # Copies: gloo may still be at work on a failed transfer when the window is unmapped.
+            arriving = torch.empty_like(target)
+            return group.alltoall_base(arriving, source.clone(), received, sent), arriving, target
+        return None
 
-    def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
+    def finish(self, transfer: Any) -> None:
+        if transfer is None:
+            return
         work, arriving, target = transfer
         pause = 1e-5
         # Polling, so that Ctrl-C is heard.
         while not work.is_completed():
-            if stopped():
+            if self._is_stopped():
                 return
             time.sleep(pause)
             pause = min(1.5 * pause, 1e-3)
-        work.wait()
-        target.copy_(arriving)
+        with self._noting_errors():
+            work.wait()
+            target.copy_(arriving)
+
+    def poll(self) -> str | None:
+        return self._error
 
     def abort(self) -> None:
         if self._group is None:
             if gathered := self._store:
-                gathered.call_off(self._shared_store)
+                call_off(self._shared_store, gathered.awaited_keys())
             return
         # Gloo has no abort, but a receive that times out fails every connection.
         for node in set(range(self._config.nodes)) - {self._config.node}:
@@ -96,6 +130,17 @@ class GlooEngine:
 
     def close(self) -> None:
         self._group = self._store = None
+
+    def _is_stopped(self) -> bool:
+        return bool(self._status.failure or self._status.abort)
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._error = self._error or str(error).strip().partition("\n")[0]
+            self._status.abort = 1
 
 
 class _GatheredStore(dist.Store):
@@ -123,85 +168,12 @@ class _GatheredStore(dist.Store):
             self._values |= zip(words[::2], words[1::2], strict=True)
         return bytes.fromhex(self._values[key])
 
-    def call_off(self, same_keys: Any) -> None:  # torch's stubs lack `multi_set`
-        """From another thread: makes `get` raise, now or after the next `set`."""
-        keys = [f"all/{number}" for number in range(1, self._sets + 2)]
-        with contextlib.suppress(StoreLost):
-            call(lambda: same_keys.multi_set(keys, [""] * len(keys)), deadline=0)
+    def awaited_keys(self) -> list[str]:
+        """What `get` waits for, now or after the next `set`."""
+        return [f"all/{number}" for number in range(1, self._sets + 2)]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """`get` waits."""
 
     def clone(self) -> dist.Store:
         return self
-
-
-class NcclEngine:
-    def __init__(self, store: dist.Store, config: Config) -> None:
-        self._config = config
-        self._captured = self._launched = False
-        options = dist.ProcessGroupNCCL.Options()
-        set_nccl_timeout(options, _NEVER)
-        options.is_high_priority_stream = True
-        with _errors_left_to_us():
-            self._group: Any = dist.ProcessGroupNCCL(store, config.node, config.nodes, options)
-
-    def connect(self, source: Tensor, target: Tensor) -> None:
-        """NCCL connects at the first transfer, and makes the host wait for its peers to do so."""
-        self._adopt_thread()
-        # Allocate nothing here: torch would keep a block of its cache for this stream.
-        group, stream = self._group, torch.cuda.Stream()
-        with torch.cuda.stream(stream):
-            self.start(source, target, [], []).wait()
-        self._launched = True
-        if self._group is None:
-            group.abort()  # which was asked for too soon
-        stream.synchronize()
-
-    def start(self, source: Tensor, target: Tensor, sent: list[int], received: list[int]) -> Any:
-        if (group := self._group) is None:
-            raise RuntimeError("the communicator was aborted")
-        self._captured |= torch.cuda.is_current_stream_capturing()
-        return group.alltoall_base(target, source, received, sent)
-
-    def finish(self, transfer: Any, stopped: Callable[[], object]) -> None:
-        transfer.wait()  # the stream waits, not the host
-
-    def abort(self) -> None:
-        self._adopt_thread()
-        group, self._group = self._group, None
-        # Before that, it would wait for NCCL to connect.
-        if self._launched:
-            group.abort()
-
-    def close(self) -> None:
-        self._adopt_thread()
-        group, self._group = self._group, None
-        if self._captured:
-            # NCCL would wait for the graphs to go, usually until the interpreter is stopping, and
-            # a thread that comes back then aborts the process. So it is never destroyed.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-        else:
-            shut_down(group)
-
-    def _adopt_thread(self) -> None:
-        """A new thread is on GPU 0, and would leave a context there."""
-        torch.cuda.set_device(self._config.device)
-
-
-@contextlib.contextmanager
-def _errors_left_to_us() -> Iterator[None]:
-    """Torch takes these only from the environment, once for each communicator. By default a lost
-    peer stalls the communicator for a minute, and then ends the process."""
-    names = ["ASYNC_ERROR_HANDLING", "BLOCKING_WAIT", "DESYNC_DEBUG", "ENABLE_MONITORING"]
-    names += ["WAIT_TIMEOUT_DUMP_MILSEC"]
-    before = {name: os.environ.get(name) for name in (f"TORCH_NCCL_{name}" for name in names)}
-    os.environ.update(dict.fromkeys(before, "0"))
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

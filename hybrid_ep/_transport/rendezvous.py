@@ -26,6 +26,7 @@ from .store import Store, StoreLost, call
 from .threads import Thread
 
 _EXIT_BARRIER_SECONDS = 2.0
+_TELLING_SECONDS = 2.0
 
 T = TypeVar("T")
 Summarize = Callable[[list[Any]], Any]
@@ -68,6 +69,7 @@ class Rendezvous:
         self.name = self.members.name(self.rank)
         self._begun = self._finished = self._exits = 0  # meetings, and exit barriers
         self._has_left = False
+        self._telling: Thread | None = None
 
     def all_gather(
         self,
@@ -131,6 +133,10 @@ class Rendezvous:
                 store.wait(f"exit/{number}", deadline, self._raise_if_left)
 
     def close(self) -> None:
+        # A worker of `multiprocessing` ends without waiting for threads. The news would be lost,
+        # and half a record in a `FileStore` keeps every other rank from reading it.
+        if self._telling is not None:
+            self._telling.join(_TELLING_SECONDS)
         if self.store is not None:
             self.store.hang_up()
 
@@ -155,7 +161,8 @@ class Rendezvous:
                 through = store.unobstructed(_EXIT_BARRIER_SECONDS)
                 through.keys.multi_set(keys, [outcome] * len(keys))
 
-        Thread("store", tell).start()
+        self._telling = Thread("store", tell)
+        self._telling.start()
 
     @contextlib.contextmanager
     def using_store(self, during: str) -> Iterator[None]:

@@ -25,6 +25,8 @@ from .threads import TICK_SECONDS, Thread
 _LEAST_SECONDS = 1.0
 # Torch's own wait goes on after we have stopped caring, so it is made in parts, each longer.
 _LIBRARY_WAIT_SECONDS = 2.0
+# A `FileStore` counts its timeout in whole seconds. So the last one is spent asking, this often.
+_OVERSHOOT_SECONDS, _ASKING_SECONDS = 1.0, 0.25
 
 T = TypeVar("T")
 
@@ -155,7 +157,11 @@ class Store:
 
     def _wait_in_library(self, key: str, since: float, deadline: float) -> bool:
         start = time.monotonic()
-        seconds = min(max(deadline - start, TICK_SECONDS), _LIBRARY_WAIT_SECONDS + start - since)
+        seconds = min(deadline - start - _OVERSHOOT_SECONDS, _LIBRARY_WAIT_SECONDS + start - since)
+        if seconds < TICK_SECONDS:
+            if not (found := self.keys.check([key])):
+                time.sleep(min(max(0, deadline - start), _ASKING_SECONDS))
+            return bool(found)
         try:
             self.keys.wait([key], timedelta(seconds=seconds))
         except Exception:

@@ -9,7 +9,7 @@ from .engines import Engine
 from .threads import TICK_SECONDS, Event, Thread
 
 _CLOSING_SECONDS = 2.0
-_INTERRUPTIBLE_SECONDS = 1.0  # `kInterruptibleNs` in csrc/kernels/barrier.cu
+_INTERRUPTIBLE_SECONDS = 1.0  # `kInterruptibleNs` in csrc/device/barrier.cuh
 
 
 class Watchdog:
@@ -34,12 +34,12 @@ class Watchdog:
 
     def _run(self) -> None:
         healthy = self._watch()
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError, OSError):
             if healthy:
                 self._engine.close()
             else:
                 # The abort flag comes first: an aborted transfer looks finished to the stream.
-                self._diagnosis.abort(None)
+                self._diagnosis.abort(self._engine.poll())
                 self._engine.abort()
 
     def _watch(self) -> bool:
@@ -56,6 +56,8 @@ class Watchdog:
                 heartbeat, since, next_prompt = status.heartbeat, time.monotonic(), TICK_SECONDS
                 interrupts = status.count_interrupts()
                 continue
+            if self._engine.poll():
+                return False
             waited = time.monotonic() - since
             # Read again: being preempted just now must not look like a timeout.
             if waited > self._timeout and status.heartbeat == heartbeat:

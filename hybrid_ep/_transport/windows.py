@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import resource
 import threading
+from collections.abc import Callable, Iterator
 
 from .._core.errors import HybridEPError
 from .._core.layout import round_up
@@ -79,6 +80,28 @@ class Windows:
         self._extents.append(extra)
         self.nbytes += extra
         self.deliver()
+
+    @contextlib.contextmanager
+    def larger(
+        self, local_rank: int, nbytes: int, rendezvous: Rendezvous, during: str
+    ) -> Iterator[Callable[[], None]]:
+        """As `grow`, once the whole node is idle, but for windows of one allocation. The new ones
+        lie elsewhere, until the call that this gives puts them in the place of the old."""
+        new = Windows(self._memory, self._local_ranks, fabric=self._fabric)
+
+        def replace() -> None:
+            with self._mapping:
+                self._unmap(keep=0)
+                for peer in range(self._local_ranks):
+                    self._memory.move(new.address(peer), new.nbytes, self.address(peer))
+                self._extents, self.nbytes, new._extents = new._extents, new.nbytes, []
+
+        try:
+            new._header = self.read_header(local_rank)
+            new.grow(nbytes, rendezvous, during)
+            yield replace
+        finally:
+            new.release()
 
     def suspend(self, local_rank: int, keep: int) -> None:
         """Once the whole node is idle. The allocations of the first `keep` bytes stay mapped. The

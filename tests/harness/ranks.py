@@ -26,12 +26,15 @@ from hybrid_ep._core.layout import count_rounds
 from hybrid_ep._tools.bench import mps
 from hybrid_ep._transport import rail
 from hybrid_ep._transport.connect import connect
+from hybrid_ep._transport.engines import GlooEngine
 
+from . import transport_on
 from .hangs import end_with_stacks
 
 CASE_SECONDS = 540
 GRACE_SECONDS = 5  # for the other ranks, once one has failed
 USE_MPS = True
+ONE_CHUNK = 2**30  # bytes
 PLACE = r"\(job ranks? [^)]+\)"  # what a message has beside ranks of the group
 
 
@@ -76,7 +79,8 @@ class Rank:
 
     def settings(self):
         ranks_per_node = self.size // self.nodes if self.nodes > 1 else None
-        return {"device": self.device, "timeout": 60, "ranks_per_node": ranks_per_node}
+        places = {"device": self.device, "ranks_per_node": ranks_per_node}
+        return places | {"timeout": 60, "transport": transport_on(self.backend)}
 
     def patch(self, *arguments):
         """Sets an attribute until the end of the test."""
@@ -91,8 +95,36 @@ class Rank:
         movers = buffer._exchange.backend.movers
         self.patch(movers, "before_step", lambda name: actions.get(name, lambda: None)())
 
+    def read_slowly(self, buffer, seconds):
+        """Its movers pause between their writes and their reads, which the peers then finish."""
+        buffer._exchange.backend.movers.stress(ONE_CHUNK, 0, int(seconds * 1e9))
+
+    def pretend_to_put(self):
+        """On the CPU: gloo takes a one-sided engine's steps. Returns a list that gets True for each
+        registration, and False for each deregistration."""
+        calls = []
+        self.patch(GlooEngine, "is_one_sided", True)
+        self.patch(GlooEngine, "register", lambda _: calls.append(True), False)
+        self.patch(GlooEngine, "deregister", lambda _: calls.append(False), False)
+        return calls
+
+    def watch_transfers(self, buffer):
+        """On the CPU: a list that gets the bytes of each transfer of rows or routing metadata."""
+        engine, sent = buffer._exchange._lifetime.rail.engine, []
+        start, handshakes = engine.start, len(buffer._exchange.backend.handshakes) // 2
+
+        def watched(source, target, *splits):
+            if splits or source.nbytes != handshakes:
+                sent.append(source.nbytes)
+            return start(source, target, *splits)
+
+        self.patch(engine, "start", watched)
+        return sent
+
     def choose_mover(self, backend):
         if self.backend != "cpu":
+            # Left alone, a test's few tokens would be one chunk.
+            backend.native.stress(512)
             backend.native.tma = bulk = self.backend == "cuda-tma"
             if backend.native.tma != bulk:
                 pytest.skip("this GPU has no TMA")
@@ -111,6 +143,12 @@ class Rank:
     def meet(self):
         """A barrier between the hosts."""
         dist.barrier(self.group)
+
+    def gather(self, value):
+        """Every rank's."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
 
     def dawdle(self, seconds):
         """Makes this rank late: on the GPU without holding up the host."""

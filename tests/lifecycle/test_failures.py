@@ -206,6 +206,7 @@ def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
             train()
         assert_final(buffer, plan, x, PeerTimeout, "rank 1")
     else:
+        step = "meet" if step == "stage" and me.nodes == 1 else step
         me.before_step(buffer, **{step: interrupt})
         with pytest.raises(KeyboardInterrupt):
             train()

@@ -57,15 +57,13 @@ def test_a_slow_but_healthy_rank_is_waited_for(me):
 def test_counters_pass_32_bits(me):
     buffer = me.buffer()
     backend = buffer._exchange.backend
-    # A window starts with its epoch and its count of handshakes.
-    start = bytes((ctypes.c_uint64 * 2)(2**32 - 3, 2**32 - 4))
+    # A window starts with its epoch, that of its last pull, and its count of handshakes.
+    start = bytes((ctypes.c_uint64 * 3)(2**32 - 3, 0, 2**32 - 4))
     address, memory = (
         backend.windows.address(me.rank % (me.size // me.nodes)),
         backend.windows._memory,
     )
     memory.write(address, start)
-    with backend.steps():
-        backend.barrier.done()
     check_case(me, Case(), buffer)
     group, plan = check_case(me, Case(static=MIXED), buffer)
     assert int.from_bytes(memory.read(address, 8), "little") > 2**32

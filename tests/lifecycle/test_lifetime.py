@@ -35,15 +35,23 @@ def test_a_closed_buffer_refuses_everything_but_close(me):
 
 
 @pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)
-def test_closing_harms_no_peer_that_is_still_reading(me):
+@pytest.mark.parametrize("puts", [False, True])
+def test_closing_harms_no_peer_that_is_still_reading(me, puts):
+    """Between nodes, only with puts can a rank end a dispatch before its peers have pulled."""
+    if puts and (me.nodes == 1 or me.backend != "cpu"):
+        pytest.skip("for gloo to pretend")
+    if puts:
+        me.pretend_to_put()
     me.use_rounds(1)
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
     plan = group.plan(me, buffer)
-    if me.rank == 1:
-        me.before_step(buffer, pull=me.meet)
+    goes_first = me.nodes > 1 and buffer._exchange._lifetime.rail.is_one_sided
+    me.read_slowly(buffer, me.rank == 1)
+    if me.rank == 1 and me.nodes > 1:
+        me.before_step(buffer, pull=me.meet if goes_first else lambda: time.sleep(0.5))
     rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
     buffer.close()
-    if me.rank != 1:
+    if me.rank != 1 and goes_first:
         me.meet()
     group.assert_dispatched(me.rank, rows, group.xs)
 

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,6 +103,18 @@ def test_a_stopped_store_holds_up_neither_the_timeout_nor_ctrl_c(me, call):
     else:
         with ctrl_c_after(1):
             CALLS[call](me, group, buffer)
+    me.meet()
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_closing_waits_until_the_store_knows_that_this_rank_has_left(me):
+    buffer, unobstructed = me.buffer(), Store.unobstructed
+    rendezvous = buffer._exchange.rendezvous
+    me.patch(Store, "unobstructed", lambda *given: time.sleep(0.2) or unobstructed(*given))
+    if me.rank == 0:
+        buffer.abort()
+        buffer.close()
+        assert rendezvous.store.keys.check([f"outcome/{rendezvous._finished + 1}"])
     me.meet()
 
 
@@ -267,3 +280,18 @@ def test_all_get_the_verdict_from_torchs_older_server(me):
                 buffer.plan(torch.zeros(2, 2, dtype=torch.int64))
             assert caught.value.ranks == [1]
     me.meet()
+
+
+@pytest.mark.parametrize("seconds", [0, 0.5, 1.5])
+def test_a_store_that_overshoots_its_timeout_is_not_taken_for_lost(tmp_path, seconds):
+    """As a `FileStore` does by up to a second, and on a busy machine by a little more."""
+
+    def wait(keys, timeout):
+        time.sleep(timeout.total_seconds() + 1.3)
+        raise RuntimeError("Wait timeout")
+
+    store = Store(dist.FileStore(str(tmp_path / "store"), -1), "name")
+    store.keys.set("there", "")
+    assert store.wait("there", time.monotonic() + seconds)
+    store.keys = SimpleNamespace(wait=wait, check=store.keys.check)
+    assert not store.wait("absent", time.monotonic() + seconds)

@@ -68,7 +68,7 @@ def test_a_call_in_between_raises_and_harms_nothing(me):
 def test_it_waits_for_a_peer_that_is_still_reading(me):
     group, buffer = Group(Case(), me.size), me.buffer()
     plan = group.plan(me, buffer)
-    me.before_step(buffer, pull=lambda: me.dawdle(0.2 * me.rank))
+    me.read_slowly(buffer, 0.2 * me.rank)
     rows, _ = hybrid_ep.dispatch(group.xs[me.rank].to(me.device), plan)
     buffer.suspend()
     time.sleep(0.1 * me.rank)
@@ -111,7 +111,7 @@ def test_a_graph_survives(me):
     for seed in range(2):
         buffer.suspend()
         # NCCL may have registered the first allocation.
-        assert buffer.nbytes == (first if me.nodes > 1 else 0)
+        assert buffer.nbytes == (first if me.nodes > 1 and buffer.transport == "nccl" else 0)
         buffer.resume()
         step.check(Group(Case(hidden=256, static=MIXED, seed=seed), me.size, me.nodes))
 

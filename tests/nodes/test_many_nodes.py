@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from hybrid_ep._core.config import Config
-from hybrid_ep._core.layout import ceil_div, lay_out, list_rounds, wire_pitch
+from hybrid_ep._core.layout import lay_out, wire_pitch
 from hybrid_ep._core.payload import Payload, Reduction
+from hybrid_ep._core.steps import Action, Program, Step
 from hybrid_ep._core.tables import Request
 from hybrid_ep._protocol.backend import find_backend
 from hybrid_ep._tools.bench.simulated import LocalWindows
@@ -22,39 +23,25 @@ class Player:
         self.config = config
         self.backend = find_backend(config.device)(config, windows)
 
-    def step(self, call, *arguments):
-        with self.backend.steps():
-            return call(*arguments)
-
-    def split(self, routing, layout):
+    def begin_plan(self, routing, layout):
         request = Request(*routing.shape, int(routing.dtype is torch.bool), 4)
-        self.tables = self.backend.new_tables(request, layout)
-        return self.backend.split_routes(self.tables, routing)
+        self.tables, self.routing = self.backend.new_tables(request, layout), routing
+        self.plan(Action.SPLIT_ROUTES)
 
-    def complete(self):
-        tables, rounds = self.tables, self.tables.layout.sizes.rounds
-        needed = ceil_div(self.backend.complete_plan(tables).tokens, rounds.tokens)
-        counts = self.backend.round_counts(tables)[:needed]
-        tables.rounds = list_rounds(rounds, self.config.node, tables.request.tokens, counts)
+    def plan(self, action):
+        self.backend.plan_between(Program((Step(action),), 1), 0, self.tables, self.routing)
 
-    def move(self, name, rows, number, pitch):
-        mover = getattr(self.backend.movers, name)
-        self.step(mover, self.tables, rows, self.tables.rounds[number]._replace(pitch=pitch))
-
-    def buffers(self, number, pitch):
-        """What the round sends to each node, and receives from it."""
-        this, windows = self.tables.rounds[number], self.backend.windows
-        window = self.backend.view(windows.address(self.config.local_rank), windows.nbytes)
-        offsets = self.backend.movers.transfer_offsets(self.tables, this._replace(pitch=pitch))
-        return [
-            window[offset:][: sum(counts) * pitch].split([n * pitch for n in counts])
-            for offset, counts in zip(offsets, (this.sent, this.received), strict=True)
-        ]
+    def move(self, action, number, pitch):
+        program = Program((Step(action, number),), self.tables.rounds)
+        if action in (Action.STAGE, Action.PULL):
+            self.backend.dispatch_between(program, 0, self.tables, self.payload, pitch)
+        else:
+            self.backend.combine_between(program, 0, self.tables, self.reduction, pitch)
 
 
 def links(players, number, pitch):
     """Both ends of every message of a round, as dispatch sends it."""
-    ends = [player.buffers(number, pitch) for player in players]
+    ends = [player.backend.list_parts(player.tables, number, pitch) for player in players]
     for (outgoing, _), player in zip(ends, players, strict=True):
         rail = ends[player.config.local_rank :: player.config.local_ranks]
         for sent, (_, incoming) in zip(outgoing, rail, strict=True):
@@ -92,15 +79,15 @@ def test_groups_up_to_the_limits(me, nodes, node_size):
         me.choose_mover(player.backend)
         me.cleanup.callback(player.backend.drain)
 
-    routings = [routing.to(me.device).contiguous() for routing in group.routings]
-    sent = [p.step(p.split, r, layout) for p, r in zip(players, routings, strict=True)]
-    for player, own in zip(players, sent, strict=True):
-        rail = sent[player.config.local_rank :: node_size]
-        arrived = torch.stack([theirs[player.config.node] for theirs in rail])
-        player.step(player.backend.join_routes, player.tables, own, arrived)
+    for player, routing in zip(players, group.routings, strict=True):
+        player.begin_plan(routing.to(me.device).contiguous(), layout)
+    for sent, received in links(players, 0, 0):
+        received.copy_(sent)
+    for player in players:
+        player.plan(Action.JOIN_ROUTES)
     all_rows = group.random_rows()
     for rank, player in enumerate(players):
-        player.step(player.complete)
+        player.plan(Action.COMPLETE_PLAN)
         x, probs = group.xs[rank].to(me.device), group.probs[rank].to(me.device)
         player.results, player.y = all_rows[rank].to(me.device), torch.empty_like(x)
         rows = torch.empty_like(player.results)
@@ -108,21 +95,19 @@ def test_groups_up_to_the_limits(me, nodes, node_size):
         player.reduction = Reduction(player.results, player.y)
 
     pitch = wire_pitch(24 * 2, 40 * 4)
-    for number in range(len(players[0].tables.rounds)):
+    for number in range(layout.sizes.rounds.most):
         for player in players:
-            player.move("stage", player.payload, number, pitch)
+            player.move(Action.STAGE, number, pitch)
         for sent, received in links(players, number, pitch):
             received.copy_(sent)
         for player in players:
-            player.move("pull", player.payload, number, pitch)
-        for player in players:
-            player.move("push", player.reduction, number, pitch)
-        for player in players:
-            player.move("sum_slots", player.reduction, number, pitch)
+            player.move(Action.PULL, number, pitch)
+        for player in 2 * players:  # the second sums what the first has pushed
+            player.move(Action.PUSH_AND_SUM, number, pitch)
         for sent, received in links(players, number, pitch):
             sent.copy_(received)
         for player in players:
-            player.move("sum_nodes", player.reduction, number, pitch)
+            player.move(Action.SUM_NODES, number, pitch)
 
     for rank in (0, 33, 35, len(players) // 2, len(players) - 1):
         player = players[rank]

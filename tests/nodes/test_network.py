@@ -1,5 +1,6 @@
 """What only several nodes have: rounds, communicators, and peers that never meet."""
 
+import functools
 import os
 import re
 import signal
@@ -16,9 +17,10 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout, RankMismatch
 from hybrid_ep._core.members import Members
+from hybrid_ep._core.signature import Operation
 from hybrid_ep._transport import connect, engines
 from hybrid_ep._transport.diagnosis import Answer, judge
-from hybrid_ep._transport.engines import GlooEngine, NcclEngine
+from hybrid_ep._transport.engines import GlooEngine
 from hybrid_ep._transport.store import Store
 
 from ..cases import Case, Group, check_case
@@ -29,12 +31,36 @@ from ..programs import run_ranks
 ONE_MOVER = ["cpu", "cuda-tma"]
 
 
+@pytest.mark.ranks("2x2", "2x1", backends=ONE_MOVER)
+@pytest.mark.parametrize("large", [Case((24, 65_536), hidden=8), Case(hidden=8, top_k=(2, 40))])
+def test_one_large_batch_does_not_slow_later_plans(me, large):
+    small = Case(hidden=8)
+    buffer = small.buffer(me)
+
+    def room_of_a_small_plan():
+        """Its routing metadata, and so its time, is in proportion to this."""
+        sizes = check_case(me, small, buffer)[1]._tables.layout.sizes
+        return sizes.max_tokens * sizes.top_k
+
+    def plan_large():
+        routing = Group(large, me.size, me.nodes).routings[me.rank].to(me.device)
+        x = torch.ones(len(routing), 8, dtype=torch.bfloat16, device=me.device)
+        return x, buffer.plan(routing), routing.shape[1]
+
+    before, earlier = room_of_a_small_plan(), plan_large()
+    nbytes = buffer.nbytes
+    assert room_of_a_small_plan() > before == room_of_a_small_plan()
+    for x, plan, top_k in (earlier, plan_large()):
+        assert (hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan) == top_k).all()
+    assert buffer.nbytes == nbytes
+
+
 @pytest.mark.ranks("2x2", "3x2", quick=["2x2"])
 @pytest.mark.parametrize("rounds", [1, 2, 4, 7])
 def test_any_number_of_rounds(me, rounds):
     me.use_rounds(rounds)
     _, plan = check_case(me, Case(tokens=(28, 9, 0, 17), top_k=(3,), pad_multiple=(4,)))
-    assert len(plan._tables.rounds) == rounds
+    assert plan._tables.rounds == rounds
 
 
 @pytest.mark.ranks("2x2")
@@ -47,7 +73,7 @@ def test_rounds_longer_than_a_block_of_threads(me):
 def test_a_small_batch_runs_only_the_rounds_that_it_needs(me):
     me.use_rounds(8)
     _, plan = check_case(me, Case(tokens=(3, 101)), me.buffer(max_tokens=800))
-    assert len(plan._tables.rounds) == 2
+    assert plan._tables.rounds == 2
 
 
 @pytest.mark.ranks("2x2", backends=ONE_MOVER)
@@ -142,14 +168,19 @@ def test_what_a_failed_rank_goes_on_sending_is_never_a_result(me, operation):
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     rows, _ = hybrid_ep.dispatch(x, plan)
     buffer.check()
-    protocol, barrier = buffer._exchange._protocol, buffer._exchange.backend.barrier
-    me.patch(rail := protocol._rail, "_stopped", lambda: 0)
-    leaving = Mock(wraps=barrier, ready=lambda *a: (barrier.ready(*a), barrier.leave(a[0])))
+    backend, rail = buffer._exchange.backend, buffer._exchange._lifetime.rail
+    if me.backend == "cpu":
+        me.patch(rail.engine, "_is_stopped", lambda: False)
+    elif rail.is_one_sided:
+        pytest.skip("a rank that has failed puts nothing")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rail._diagnosis, "abort", lambda _: None)
-        patch.setattr(rail._engine, "abort", lambda: None)
+        patch.setattr(rail.engine, "abort", lambda: None)
+        if me.backend != "cpu":
+            me.dawdle(0.5)
         if me.rank == 3:
-            patch.setattr(protocol, "_barrier", leaving)
+            leave = functools.partial(backend.leave, Operation.DISPATCH)
+            me.before_step(buffer, stage=leave, push_and_sum=leave)
         if operation == "dispatch":
             assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
         else:
@@ -163,8 +194,7 @@ def test_what_a_failed_rank_goes_on_sending_is_never_a_result(me, operation):
 @pytest.mark.alone
 def test_a_stopped_rank_is_named_by_all(me):
     group = Group(Case(), me.size, me.nodes)
-    pids = [None] * me.size
-    dist.all_gather_object(pids, os.getpid(), me.group)
+    pids = me.gather(os.getpid())
     buffer = me.impatient_buffer(3 if me.rank == 0 else 120)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
     buffer.check()
@@ -185,7 +215,7 @@ def test_a_stopped_rank_is_named_by_all(me):
 def test_a_lost_store_is_still_a_timeout(me):
     group, buffer = Group(Case(), me.size, me.nodes), me.impatient_buffer(2)
     me.patch(Store, "unobstructed", Mock(side_effect=dist.DistNetworkError("connection reset")))
-    buffer._exchange._protocol._rail._diagnosis._store._socket.shutdown(socket.SHUT_RDWR)
+    buffer._exchange._lifetime.rail._diagnosis._store._socket.shutdown(socket.SHUT_RDWR)
     check_case(me, Case(), buffer)
     if me.rank != 0:
         with pytest.raises(PeerTimeout, match="so is the group's store"):
@@ -201,34 +231,42 @@ def test_an_interrupt_leaves_no_transfer_running_in_a_freed_window(me):
         me.before_step(buffer, stage=interrupt)
         with pytest.raises(KeyboardInterrupt):
             hybrid_ep.dispatch(x, plan)
-        assert not buffer._exchange._protocol._rail._unfinished
         buffer.close()
     me.meet()
     check_case(me, Case())
 
 
-@pytest.mark.ranks("2x1", backends=["cpu"])
+@pytest.mark.ranks("2x2", backends=["cpu"])
+@pytest.mark.parametrize("operation", ["plan", "dispatch", "combine"])
 @pytest.mark.parametrize("fault", ["aborted by the sender", "an old handshake"])
-def test_a_transfer_that_only_looks_finished_is_never_a_result(me, fault):
-    """NCCL's can, once it is aborted: the receiver is left with whatever was there before."""
+def test_a_transfer_that_only_looks_finished_is_never_a_result(me, operation, fault):
+    """NCCL's can, once it is aborted: the receiver is left with whatever was there before. Here it
+    is rank 0's, which rank 1 pulls from."""
     me.use_rounds(1)
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
-    rail, finished = buffer._exchange._protocol._rail, []
-    me.patch(rail, "_stopped", lambda: 0)
+    rows, _ = hybrid_ep.dispatch(x, plan)
+    rail, finished = buffer._exchange._lifetime.rail, []
+    me.patch(rail.engine, "_is_stopped", lambda: False)
 
-    def finish(transfer, _):
+    def finish(transfer):
         finished.append(transfer[0].wait())
-        if len(finished) == 2 and fault == "aborted by the sender" and me.rank == 1:
+        if len(finished) == 2 and fault == "aborted by the sender" and me.rank == 2:
             buffer._exchange.backend.status.abort = 1
-        if len(finished) < 3 or fault != "an old handshake":
+        if len(finished) < 3 or fault != "an old handshake" or me.rank != 0:
             transfer[2].copy_(transfer[1])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rail._engine, "finish", finish)
-        patch.setattr(rail._engine, "abort", lambda: None)
+        patch.setattr(rail.engine, "finish", finish)
+        patch.setattr(rail.engine, "abort", lambda: None)
         patch.setattr(rail._diagnosis, "abort", lambda _: None)
-        assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
+        if operation == "plan":
+            counts = buffer.plan(group.routings[me.rank], capacity=200).tokens_per_expert
+            assert me.rank > 1 or not counts.any()
+        elif operation == "dispatch":
+            assert hybrid_ep.dispatch(x, plan)[0].isnan().all() or me.rank > 1
+        else:
+            assert hybrid_ep.combine(rows, plan).isnan().all() or me.rank > 0
         me.meet()
 
 
@@ -286,19 +324,23 @@ def test_ctrl_c_while_connecting_aborts_the_attempt(me):
 
 @pytest.mark.ranks("2x1", backends=["cuda-tma"])
 def test_a_first_transfer_that_never_arrives_is_aborted(me):
-    """NCCL has connected, but rank 1's kernel does not start, as if the link carried nothing."""
-    start, aborted, abort = NcclEngine.start, [], NcclEngine.abort
-    if me.rank == 1:
-        me.patch(NcclEngine, "start", lambda *a: (start(*a).wait(), me.dawdle(8), start(*a))[2])
-    else:
-        me.patch(NcclEngine, "start", lambda *a: (start(*a).wait(), start(*a))[1])
-    me.patch(NcclEngine, "abort", lambda engine: (abort(engine), aborted.append(engine)))
-    me.meet()
-    with pytest.raises(HybridEPError, match="could not connect"):
-        me.buffer(timeout=5)
+    """NCCL has connected, but rank 1 sends nothing, as if the link carried nothing."""
+    from hybrid_ep._cuda.engines import NcclEngine
+
+    def connect_and_stall(engine, source, target):
+        connect(engine, source, target)
+        time.sleep(8 * me.rank)
+        engine._native.network.try_transfer(source.data_ptr(), target.data_ptr())
+
+    connect, abort, aborted = NcclEngine.connect, NcclEngine.abort, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(NcclEngine, "connect", connect_and_stall)
+        patch.setattr(NcclEngine, "abort", lambda engine: (abort(engine), aborted.append(engine)))
+        me.meet()
+        with pytest.raises(HybridEPError, match="could not connect"):
+            me.buffer(timeout=5, transport="nccl")
     torch.cuda.synchronize()
     assert aborted
-    me.patch(NcclEngine, "start", start)
     me.meet()
     check_case(me, Case())
 

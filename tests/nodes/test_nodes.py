@@ -7,7 +7,6 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from hybrid_ep._cpu.memory import SharedMemory
 from hybrid_ep._transport import file_descriptors
@@ -21,8 +20,7 @@ CASE = Case(tokens=(40, 0, 7), top_k=(3,), pad_multiple=(4,))
 
 def place_on_hosts(me, hosts):
     """No descriptor passes between two hosts. `hosts` has a letter for each rank."""
-    pids = [None] * me.size
-    dist.all_gather_object(pids, os.getpid(), me.group)
+    pids = me.gather(os.getpid())
     give = file_descriptors.give
 
     def give_on_this_host(descriptor, rank, address, timeout):

@@ -42,6 +42,8 @@ GOOD = {"hidden_size": 64, "num_experts": 4, "top_k": 2, "max_tokens": 8, "devic
         ({"timeout": 0}, ValueError, "timeout"),
         ({"timeout": float("nan")}, ValueError, "timeout"),
         ({"timeout": None}, TypeError, "timeout"),
+        ({"transport": "rdma"}, ValueError, 'transport must be .*"gin".* not "rdma"'),
+        ({"transport": True}, TypeError, "transport"),
         ({"group": "world"}, TypeError, "process group"),
         ({"group": torch.distributed.GroupMember.NON_GROUP_MEMBER}, ValueError, "not in the group"),
     ],
@@ -57,6 +59,19 @@ def test_settings_that_do_not_suit_the_group(me):
         me.buffer(num_experts=5)
     with pytest.raises(ValueError, match=r"window of .* past the limit"):
         me.buffer(hidden_size=2**20, max_tokens=2**16)
+
+
+@pytest.mark.ranks(2, "2x1", backends=["cpu"])
+def test_a_transport_is_never_a_silent_fallback(me):
+    assert me.buffer(transport="gloo" if me.rank else None).transport == "gloo"
+    with pytest.raises(ValueError, match="transport must be the same on every rank"):
+        me.buffer(transport="gin" if me.rank else None)
+    for name in ("nccl", "gin"):
+        if me.nodes == 1:
+            assert me.buffer(transport=name).transport == name
+            continue
+        with pytest.raises(hybrid_ep.HybridEPError, match=f'transport="{name}" needs GPUs'):
+            me.buffer(transport=name)
 
 
 class Wrapper(torch.Tensor):
@@ -158,7 +173,10 @@ def test_a_cap_on_addresses_is_named_with_what_is_needed(me):
     limits = resource.getrlimit(resource.RLIMIT_AS)
     me.cleanup.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
     gc.collect()
-    cap = (psutil.Process().memory_info().vms >> 30) + 100  # an earlier test's buffer may be alive
+    # One rank may still hold an earlier test's buffer, and all raise the same rank's error.
+    in_use = torch.tensor(psutil.Process().memory_info().vms >> 30)
+    dist.all_reduce(in_use, dist.ReduceOp.MAX, me.group)
+    cap = int(in_use) + 100
     resource.setrlimit(resource.RLIMIT_AS, (cap << 30, limits[1]))
     with pytest.raises(
         hybrid_ep.HybridEPError, match=rf"128 GiB in all, but `ulimit -v` .* {cap:,} GiB"

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import (
 import hybrid_ep
 
 from ..cases import Case, Group
+from ..reference import through_fp8
 
 pytestmark = pytest.mark.compile
 
@@ -47,9 +48,9 @@ def make_layer(buffer, fp8=False, weighted=True, **options):
         plan = buffer.plan(ids, **options)
         rows, row_probs = hybrid_ep.dispatch(2 * x, plan, probs, fp8=fp8)
         if weighted:
-            y = hybrid_ep.combine(rows.sin(), plan, row_probs)
+            y = hybrid_ep.combine(rows.sin(), plan, row_probs, fp8_backward=fp8)
         else:
-            y = hybrid_ep.combine(rows.sin() * row_probs[:, None], plan)
+            y = hybrid_ep.combine(rows.sin() * row_probs[:, None], plan, fp8_backward=fp8)
         return y + x, plan.tokens_per_expert, plan.expert_offsets, plan.overflowed
 
     return layer
@@ -147,6 +148,34 @@ def test_static_plans_make_one_graph_for_any_number_of_tokens(me):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_agree(compiled, layer, *inputs(me, (32, 5)))
     buffer.check()
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.parametrize(
+    ("options", "compiler"), [(STATIC, "inductor"), ({}, "aot_eager")], ids=["static", "exact"]
+)
+@pytest.mark.slow
+def test_fp8_in_both_directions(me, options, compiler):
+    buffer, group = prepare(me), Group(Case((8, 5), dtype=torch.float32), me.size, me.nodes)
+    ids, xs = group.routings[me.rank].to(me.device), group.uneven_tokens()
+    x = xs[me.rank].to(me.device)
+
+    def layer(rows, weights, forward, backward):
+        plan = buffer.plan(ids, **options)
+        dispatched, _ = hybrid_ep.dispatch(x, plan, fp8=forward)
+        return dispatched, hybrid_ep.combine(rows, plan, weights, fp8_backward=backward)
+
+    group.options = [{"pad_multiple": 1} | options] * me.size
+    group.reroute()
+    compiled = torch.compile(layer, backend=compiler, fullgraph=bool(options))
+    rows = group.random_rows()[me.rank].to(me.device).requires_grad_()
+    ones = torch.ones(len(rows), device=me.device, requires_grad=True)
+    for weights, *recipes in ((None, "blockwise", True), (ones, True, "mxfp8")):
+        dispatched, y = compiled(rows, weights, *recipes)
+        rows_grad, weights_grad = torch.autograd.grad(y, (rows, ones), x, allow_unused=True)
+        for found, recipe in zip((dispatched, rows_grad), recipes, strict=True):
+            group.assert_moved(me.rank, found, [through_fp8(theirs, recipe) for theirs in xs])
+    torch.testing.assert_close(weights_grad, (rows_grad * rows).sum(1), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.ranks(1, 2, backends=ONE_MOVER)

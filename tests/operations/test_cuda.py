@@ -1,7 +1,5 @@
 """What only a GPU has: streams, SM limits, NCCL beside us, and offsets past 32 bits."""
 
-from itertools import pairwise
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -152,11 +150,13 @@ def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
         torch.cuda.synchronize()
     kernels = traces.read(profile)["kernel"]
     ours = [kernel for kernel in kernels if "hybrid_ep::" in kernel["name"]]
-    pulls = [second for first, second in pairwise(ours) if "ready_kernel" in first["name"]]
+    # Four rounds: the first two are staged ahead, and then pulls and stagings take turns.
+    scatters = [kernel for kernel in ours if "scatter" in kernel["name"]]
+    pulls = [*scatters[2:7:2], scatters[7]]
     transfers = [kernel for kernel in kernels if "nccl" in kernel["name"]][
         1:-1
     ]  # not the handshakes
-    assert len(pulls) == len(transfers) == 4 and all("scatter" in k["name"] for k in pulls)
+    assert (len(scatters), len(transfers)) == (8, 4)
 
     def span(kernel):
         return kernel["ts"] - kernels[0]["ts"], kernel["ts"] + kernel["dur"] - kernels[0]["ts"]
@@ -186,9 +186,13 @@ def test_only_our_kernels_run_and_within_num_sms(me):
     names = {kernel["name"] for kernel in kernels}
     assert all("hybrid_ep::" in name for name in names), names
     mover = me.backend.removeprefix("cuda-")
-    for kernel in (f"scatter_{mover}", f"sum_{mover}", "scatter_weighted", "fill_tables", "ready"):
+    for kernel in (f"scatter_{mover}", f"sum_{mover}", "scatter_weighted", "sort_routes", "meet"):
         assert any(f"{kernel}_kernel" in name for name in names), names
     assert max(kernel["args"]["grid"][0] for kernel in kernels) == 3
+    if me.nodes == 1:
+        # After the plan's, two launches for each pass.
+        assert ["meet" in kernel["name"] for kernel in kernels[-8:]] == [True, False] * 4
+        assert len(kernels) <= 8 + 5
 
 
 @pytest.mark.ranks(1, 2, backends=BOTH)
@@ -201,12 +205,12 @@ def test_wide_tokens_are_quantised_by_the_chosen_mover(me):
     assert any("scatter_fp8_tma" in name for name in names) == (me.backend == "cuda-tma"), names
 
 
-@pytest.mark.ranks(1, 2, "2x1", backends=TMA, slow=[1, "2x1"])
+@pytest.mark.ranks(1, 2, "2x1", backends=TMA, slow=[2, "2x1"])
 @pytest.mark.alone
 def test_many_wide_tokens_are_quantised_on_every_sm(me):
     """Only then do scales travel by bulk copies too."""
     group = Group(Case((1200,), hidden=5120, pad_multiple=(4,)), me.size, me.nodes)
-    check_quantised(me, group, group.plan(me, group.case.buffer(me)))
+    check_quantised(me, group, group.plan(me, group.case.buffer(me, num_sms=64)))
 
 
 @pytest.mark.ranks(8, backends=["cpu", *TMA])

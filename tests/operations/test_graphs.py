@@ -168,7 +168,7 @@ def test_a_graph_outlives_growth(me):
 
 @pytest.mark.ranks("2x1", backends=TMA)
 def test_a_capture_over_two_allocations_is_refused_between_nodes(me):
-    buffer = me.buffer(hidden_size=4096)
+    buffer = me.buffer(hidden_size=4096, transport="nccl")
     group, plan = check_case(me, Case(tokens=(300,)), buffer)
     x = group.xs[me.rank].to(me.device)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -1,6 +1,7 @@
 """The input tensor: used in place, and never stale without an error."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -42,10 +43,13 @@ def test_results_and_gradients(me, hidden):
 
 @pytest.mark.ranks(2, backends=ONE_MOVER)
 def test_peers_read_it_where_it_lies(me):
-    """A change that is made after staging would not arrive, if there had been a copy."""
-    group, buffer, plan, x = prepare(me)
-    lent = buffer.input_tensor(len(x)).zero_()
-    me.before_step(buffer, ready=lambda: lent.copy_(x))
+    """The mover is given other tokens, which would arrive if it staged them."""
+    group, buffer = Group(Case(), me.size), me.buffer()
+    group.routings = [routing % 2 + 2 * (1 - rank) for rank, routing in enumerate(group.routings)]
+    group.reroute()
+    plan, x, backend = group.plan(me, buffer), group.xs[me.rank], buffer._exchange.backend
+    dispatch, lent = backend.dispatch, filled(buffer, x.to(me.device))
+    me.patch(backend, "dispatch", lambda *a: dispatch(*a[:2], a[2]._replace(x=-lent)))
     group.assert_dispatched(me.rank, hybrid_ep.dispatch(lent, plan)[0], group.xs)
 
 
@@ -75,8 +79,7 @@ def test_a_fill_waits_for_slow_readers(me):
     group, buffer, plan, _ = prepare(me)
     batches = [group.random_tokens() for _ in range(4)]
     mine = [xs[me.rank].to(me.device) for xs in batches]
-    if me.rank == 1:
-        me.before_step(buffer, pull=lambda: me.dawdle(0.05))
+    me.read_slowly(buffer, 0.05 * (me.rank == 1))
     results = [hybrid_ep.dispatch(filled(buffer, x), plan)[0] for x in mine]
     for rows, xs in zip(results, batches, strict=True):
         group.assert_dispatched(me.rank, rows, xs)
@@ -144,12 +147,10 @@ def test_a_fill_after_a_timeout_is_never_a_late_readers_result(me):
     me.meet()
     group, buffer = Group(Case(), me.size), me.buffer(timeout=2 if me.rank == 0 else 120)
     plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
-    if me.rank == 1:
-        me.before_step(buffer, pull=me.meet)
+    me.read_slowly(buffer, 4 * me.rank)
     rows, _ = hybrid_ep.dispatch(filled(buffer, x), plan)
     if me.rank == 0:
         buffer.input_tensor(len(x)).fill_(777).sum().item()
-        me.meet()
     else:
         assert rows.isnan().all()
     with pytest.raises(hybrid_ep.PeerTimeout) as caught:
@@ -161,19 +162,16 @@ def test_a_fill_after_a_timeout_is_never_a_late_readers_result(me):
 def test_a_reader_of_an_invalidated_input_is_not_blamed(me):
     _, buffer, plan, x = prepare(me)
     status = buffer._exchange.backend.status
-    if me.rank == 1:
-        me.before_step(buffer, pull=lambda: (me.meet(), me.meet()))
+    me.read_slowly(buffer, 3 * (me.rank == 1))
     rows, _ = hybrid_ep.dispatch(x, plan)
     if me.rank != 1:
         buffer.check()
-        me.meet()
     if me.rank == 0:
+        time.sleep(1)  # until rank 2 has finished too
         status.abort = 1  # as its exit would
         buffer.input_tensor(len(x)).sum().item()
-    if me.rank != 1:
-        me.meet()
     if me.rank == 2:
-        rows, _ = hybrid_ep.dispatch(x, plan)
+        rows, _ = hybrid_ep.dispatch(filled(buffer, x), plan)
     if me.rank != 0:
         assert rows.isnan().all()
         with pytest.raises(hybrid_ep.PeerTimeout) as caught:

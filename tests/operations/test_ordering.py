@@ -20,8 +20,7 @@ def test_one_rank_outgrows_the_buffer(me):
     before = buffer.nbytes
     check_case(me, Case(tokens=(513, 100), seed=1), buffer)
     check_case(me, Case(tokens=(100, 1100), top_k=(2, 4), seed=2), buffer)
-    sizes = [None] * me.size
-    torch.distributed.all_gather_object(sizes, buffer.nbytes, me.group)
+    sizes = me.gather(buffer.nbytes)
     assert len(set(sizes)) == 1 and sizes[0] > before
     check_dispatch(me, early_group, early_plan)
     check_combine(me, early_group, early_plan)
@@ -42,12 +41,13 @@ def test_sizes_become_the_largest_of_the_group(me):
 
 
 def slow_down_reads(me, buffer, rng):
-    """Pauses between *ready* and the read: where a fast peer could overwrite the window."""
+    """Pauses between the writes and the reads: where a fast peer could overwrite the window."""
 
     def pause():
+        me.read_slowly(buffer, rng.choice((0, 0.02)))
         me.dawdle(rng.choice((0, 0.02)))
 
-    me.before_step(buffer, pull=pause, sum_slots=pause)
+    me.before_step(buffer, pull=pause, push_and_sum=pause)
 
 
 @pytest.mark.ranks(2, 4, *NODES)

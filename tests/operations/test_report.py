@@ -52,6 +52,7 @@ def test_a_hot_rank_that_changes_with_every_call_is_the_routing(me):
     assert (report.cause, report.slow_ranks) == ("routing", []), str(report)
     assert report.imbalance == pytest.approx(77 * 4 / 107)
     assert "2.88 times" in str(report) and "No rank keeps" not in str(report)
+    assert report.routing_imbalance == report.imbalance and "spare_experts=2" in str(report)
     assert len({stats.rows_received for stats in report.stats}) == 1  # the totals show nothing
 
 

@@ -35,12 +35,17 @@ def test_what_is_counted(me):
 
 @pytest.mark.ranks("2x2", backends=ONE_MOVER)
 def test_network_bytes_are_what_was_sent(me):
-    buffer, sent = me.buffer(), []
-    rail = buffer._exchange._protocol._rail
-    start = rail.start
-    me.patch(rail, "start", lambda *arguments: (sent.extend(arguments[2]), start(*arguments))[1])
-    check_case(me, Case((24, 5, 17)), buffer)
-    assert buffer.stats().network_bytes == sum(sent) > 0
+    group, buffer = Group(Case((24, 5, 17)), me.size, me.nodes), me.buffer()
+    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    sent = me.watch_transfers(buffer) if me.backend == "cpu" else None
+    hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan)
+
+    def tokens_to(rank, node):
+        return int((group.routings[rank] // (2 * 2) == node).any(1).sum())
+
+    tokens = tokens_to(me.rank, 1 - me.rank // 2) + tokens_to(me.rank ^ 2, me.rank // 2)
+    assert buffer.stats().network_bytes == tokens * x[0].nbytes > 0
+    assert sent is None or sum(sent) == tokens * x[0].nbytes
 
 
 @pytest.mark.ranks(4, "2x2", "3x2", backends=ONE_MOVER)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep._tools.bench.cluster import take_card
+from tests.harness import transport_on
 
 RANKS = 4
 
@@ -28,6 +29,7 @@ def join(rank, store):
 def build(group, device, nodes, timeout):
     sizes = {"hidden_size": 16, "num_experts": RANKS, "top_k": 2, "max_tokens": 8}
     options = {"device": device, "ranks_per_node": RANKS // nodes, "timeout": timeout}
+    options["transport"] = transport_on(device)
     return hybrid_ep.Buffer(group, **sizes, dtype=torch.float32, **options)
 
 

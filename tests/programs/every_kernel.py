@@ -14,9 +14,16 @@ import torch.distributed as dist
 import hybrid_ep
 from hybrid_ep._tools.bench.cluster import take_card
 
-from ..cases import MIXED, Case, check_case
+from ..balance.checks import check_balanced, check_replicas
+from ..cases import MIXED, Case, Group, check_case
 from ..harness.ranks import Rank
-from ..operations.test_fp8 import FORMATS, check_given_scales, check_quantised
+from ..operations.test_fp8 import (
+    FORMATS,
+    RECIPES,
+    check_both_directions,
+    check_given_scales,
+    check_quantised,
+)
 
 FORMS = (torch.bool, torch.int64, torch.int16)
 CASES = [
@@ -62,6 +69,18 @@ for backend in ("cuda-tma", "cuda-vectorized"):
             group, plan = check_case(me, case, case.buffer(me, num_sms=2, timeout=600))
             check_quantised(me, group, plan)
             check_given_scales(me, group, plan, *FORMATS["NVFP4"])
+            for recipe in RECIPES:
+                check_both_directions(me, group, plan, recipe)
+        case = Case((700, 30), hidden=8, top_k=(3,), routing="skewed", form=FORMS)
+        spare = case.buffer(me, spare_experts=2, num_sms=2, timeout=600)
+        plan, ids = check_balanced(me, case, 2, buffer=spare)
+        for shape, dtype in (((8, 1000), torch.bfloat16), ((7001,), torch.float32)):
+            check_replicas(me, plan, ids, shape, dtype)
+        # More rows for a token than a warp has lanes, in two pieces.
+        case = Case((3,), hidden=2056, top_k=(40,), routing="twice", dtype=torch.float16)
+        group = Group(case, me.size, me.nodes)
+        plan = group.plan(me, case.buffer(me, num_sms=2, timeout=600))
+        check_both_directions(me, group, plan, "mxfp8")
         buffer.input_tensor(3).zero_()
         plan = buffer.plan(torch.arange(6, device=device).view(3, 2) % (2 * me.size))
         rows, _ = hybrid_ep.dispatch(torch.ones(3, 8 * (1 + me.rank), device=device), plan)

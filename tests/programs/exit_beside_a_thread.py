@@ -54,7 +54,7 @@ if sys.argv[1] == "release":
     drop_while_the_device_waits()
     del buffer
 else:
-    buffer._exchange._lifetime.rail._engine.close = lambda: stay_in_torch(3)
+    buffer._exchange._lifetime.rail.engine.close = lambda: stay_in_torch(3)
     if sys.argv[2:] == ["interrupted"]:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):

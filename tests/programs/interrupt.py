@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep._tools.bench.cluster import take_card
+from tests.harness import transport_on
 
 device, nodes = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with none
@@ -41,6 +42,7 @@ WAITS = {
 }
 for place, wait in WAITS.items():
     options = {"device": device, "ranks_per_node": 2 // int(nodes), "timeout": 60}
+    options["transport"] = transport_on(device)
     buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, **options)
     plan = buffer.plan(routing)
     buffer.check()

@@ -11,13 +11,20 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep._tools.bench.cluster import take_card
+from tests.harness import transport_on
 
 device, buffer_is, nodes = sys.argv[1:]
 if device == "cuda":
     take_card()
 dist.init_process_group("gloo")
 sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
-buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, device=device, ranks_per_node=2 // int(nodes))
+buffer = hybrid_ep.Buffer(
+    dist.group.WORLD,
+    **sizes,
+    device=device,
+    ranks_per_node=2 // int(nodes),
+    transport=transport_on(device),
+)
 x = torch.ones(4, 8, dtype=torch.bfloat16, device=device)
 plan = buffer.plan(torch.ones(4, 1, dtype=torch.int64, device=device))
 # Not by a collective: gloo's thread aborts a process that exits while it is freeing its tensors.
@@ -42,9 +49,7 @@ while os.path.exists(f"/proc/{pids[0]}"):
     assert time.monotonic() < deadline, "rank 0 is waiting for rank 1"
     time.sleep(0.1)
 if device == "cuda":
-    # In one node, rank 0 had staged its tokens, and its window outlives it.
-    rows, _ = hybrid_ep.dispatch(x, plan)
-    assert rows.tolist() == [[1] * 8] * 8 if nodes == "1" else rows.isnan().all()
+    assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
     with pytest.raises(hybrid_ep.PeerTimeout, match=r"rank 0 \(job rank 0 .*which has exited"):
         buffer.plan(torch.ones(4, 1, dtype=torch.int64, device=device))
 print("rank 0 left while rank 1 was still away")

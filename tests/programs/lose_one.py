@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep._tools.bench.cluster import take_card
+from tests.harness import transport_on
 
 FATES = ("killed", "stopped", "raises", "leaves")
 
@@ -32,6 +33,7 @@ def work(rank, fate, path, device, nodes):
     dist.barrier()
     sizes = {"hidden_size": 8, "num_experts": 4, "top_k": 4, "max_tokens": 4}
     options = {"ranks_per_node": 4 // int(nodes), "timeout": 20 if device == "cuda" else 6}
+    options["transport"] = transport_on(device)
     buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, device=device, **options)
     plan = buffer.plan(routing)
     buffer.check()
@@ -43,10 +45,9 @@ def work(rank, fate, path, device, nodes):
             return buffer.close()
         number = signal.SIGKILL if fate == "killed" else signal.SIGSTOP
         movers = buffer._exchange.backend.movers
-        movers.before_step = lambda name: name == "sum_slots" and signal.raise_signal(number)
+        movers.before_step = lambda name: name == "push_and_sum" and signal.raise_signal(number)
     y = hybrid_ep.combine(rows, plan)
-    # Some need only its push, which may or may not have run.
-    assert y.isnan().all() or (fate in FATES[:2] and (y == 4).all())
+    assert y.isnan().all()
     with pytest.raises(hybrid_ep.PeerTimeout) as caught:
         buffer.plan(routing)
     buffer.close()

@@ -4,81 +4,69 @@
  * also come in either order, and if one of them writes, one of the orders fails a check.
  */
 
-#define RANKS (NODES * NODE_SIZE)
-#define me _pid
-#define LOCAL_RANK (me % NODE_SIZE)
-#define IN_NODE(local_rank) (me - LOCAL_RANK + (local_rank))
-
-/* A buffer's segments for the other nodes are always accessed together, so they are one area. */
+/* A buffer has a segment for each node. Segment k is for the node that is k further on. */
 #define OWN 0
-#define OTHERS 1
+#define RAIL_PEER(k) ((me + (k) * NODE_SIZE) % RANKS)
+#define BACK(k) (NODES - (k)) /* this node's segment at that peer */
+#define FOR_SEGMENTS(body) for (k : 0 .. NODES - 1) { body }; skip
+#define FOR_RAIL(body) for (k : 1 .. NODES - 1) { body }; skip
 
-/* The areas of a window. Those of different operations may alias in any way. */
-#define RECEIVE(c, segments) ((c) % 2 * 2 + (segments)) /* of the receive buffer of round c */
-#define TAILS(c, segments, writer) (4 + 4 * (writer) + RECEIVE(c, segments))
-#define SEND(c) (4 + 4 * NODE_SIZE + (c) % 2)
-#define SLOT(writer) (6 + 4 * NODE_SIZE + (writer))
-#define PLANNING (6 + 5 * NODE_SIZE)
+/* The areas of a window. Those of different operations may alias in any way, so a plan's routing
+ * metadata can use the names of round 0.
+ */
+#define SEGMENT(buffer, c, k) ((2 * (buffer) + (c) % 2) * NODES + (k))
+#define SEND(c, k) SEGMENT(0, c, k)
+#define RECEIVE(c, k) SEGMENT(1, c, k)
+#define TAILS(c, k, writer) SEGMENT(2 + (writer), c, k) /* the probs behind its rows */
+#define SLOT(writer) ((4 + 2 * NODE_SIZE) * NODES + (writer))
+#define PLANNING SLOT(NODE_SIZE)
 
 /* The areas that alias nothing. */
-#define HANDSHAKE_OUT (PLANNING + 1)
-#define HANDSHAKE_IN (PLANNING + 2)
-#define METADATA_OUT (PLANNING + 3)
-#define METADATA_IN (PLANNING + 4)
-#define SIGNATURE(writer) (PLANNING + 5 + (writer))
-#define AREAS SIGNATURE(NODE_SIZE)
+#define HANDSHAKE_OUT(slot, k) (PLANNING + 1 + SEGMENT(0, slot, k))
+#define HANDSHAKE_IN(slot, k) (PLANNING + 1 + SEGMENT(1, slot, k))
+#define AREAS (PLANNING + 1 + 4 * NODES)
 
-/* Sets of readers, by local rank. */
-#define ONLY(local_rank) (1 << (local_rank))
-#define MYSELF ONLY(LOCAL_RANK)
-#define WHOLE_NODE (ONLY(NODE_SIZE) - 1)
-#define ARRIVING ONLY(NODE_SIZE) /* a transfer is writing: nobody may read or write */
+/* Readers, beside the node's ranks. */
+#define NETWORK ONLY(NODE_SIZE)
+#define ARRIVING ONLY(NODE_SIZE + 1) /* a transfer is writing, so nobody may touch it */
 
-/* A stamp names an operation and one of its parts: a round, or one of these. */
-#define OPENING 5
-#define CLOSING 6
-#define METADATA 7
-#define PARTS 8
-#define STAMP(part) (operation[me] * PARTS + (part))
+/* A stamp names an operation and a round of it. */
+#define ROUNDS 8
+#define STAMP(c) (operation[me] * ROUNDS + (c))
 
 typedef Memory {
-    byte stamp[AREAS]
-    byte unread[AREAS] /* the area is free when this set is empty */
+    byte stamps[AREAS]
+    byte unread[AREAS] /* a set of readers; the area is free when it is empty */
 }
 Memory memory[RANKS]
 byte operation[RANKS] /* counted from the oldest that some rank has not ended */
 
-hidden byte overwrite, stale_read, leak /* never set: they name the assertion in spin's report */
-hidden byte a, p, r                     /* an area, a local rank and a rank, within one step */
+hidden byte k, at /* scratch, within one step */
 
 #define IS_FREE(owner, area) (memory[owner].unread[area] == 0)
-#define IS_OF_MY_OPERATION(owner, area) (memory[owner].stamp[area] / PARTS == operation[me])
+#define OPERATION_IN(owner, area) (memory[owner].stamps[area] / ROUNDS)
 
-inline write(owner, area, part, readers) {
-    assert(overwrite || IS_FREE(owner, area))
-    if
-    :: area <= PLANNING ->
-        for (a : 0 .. PLANNING) {
-            assert(overwrite || IS_FREE(owner, a) || IS_OF_MY_OPERATION(owner, a))
-        }
-    :: else
-    fi
-    memory[owner].stamp[area] = STAMP(part)
-    memory[owner].unread[area] = readers
+inline write(owner, area, stamp, readers) {
+    r = owner; at = area
+    assert(overwrite || IS_FREE(r, at))
+    for (a : 0 .. PLANNING) {
+        assert(overwrite || at > PLANNING || IS_FREE(r, a) || OPERATION_IN(r, a) == stamp / ROUNDS)
+    }
+    memory[r].stamps[at] = stamp
+    memory[r].unread[at] = readers
 }
 
-inline begin_read(owner, area, part) {
-    assert(stale_read ||
-           (memory[owner].unread[area] & MYSELF) && memory[owner].stamp[area] == STAMP(part))
+inline begin_read(owner, area, stamp, reader) {
+    r = owner; at = area
+    assert(stale_read || (memory[r].unread[at] & (reader)) && memory[r].stamps[at] == stamp)
 }
 
-inline end_read(owner, area) {
-    memory[owner].unread[area] = memory[owner].unread[area] & ~MYSELF
-    memory[owner].stamp[area] = (IS_FREE(owner, area) -> 0 : memory[owner].stamp[area])
+inline end_read(owner, area, reader) {
+    r = owner; at = area
+    memory[r].unread[at] = memory[r].unread[at] & ~reader
+    memory[r].stamps[at] = (IS_FREE(r, at) -> 0 : memory[r].stamps[at])
 }
 
-inline read(owner, area, part) { begin_read(owner, area, part); end_read(owner, area) }
-
-inline begin_receive(area, part) { write(me, area, part, ARRIVING) }
-
-inline end_receive(area, readers) { memory[me].unread[area] = readers }
+inline read(owner, area, stamp, reader) {
+    begin_read(owner, area, stamp, reader); end_read(owner, area, reader)
+}

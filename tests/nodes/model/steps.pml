@@ -1,132 +1,144 @@
-/* The steps of protocol.pml. */
+/* What each action of hybrid_ep/_core/steps.py reads and writes. */
 
-/* The `skip` keeps the loop's exit inside a d_step that ends with it. */
-#define FOR_NODE(body) for (p : 0 .. NODE_SIZE - 1) { body }; skip
-#define FOR_PEERS(body) FOR_NODE(if :: p != LOCAL_RANK -> body :: else fi)
+hidden byte unconfirmed /* never set: it names the assertion in spin's report */
 
-inline wait(name, condition) { name == WITHOUT || condition }
+/* ---- Handshakes */
 
-/* ---- The barrier of a node, as in hybrid_ep/_cpu/barrier.py */
+#define LATEST HANDSHAKE(parity) /* the last that this rank has written */
 
-typedef Mailboxes {
-    short ready_flag[NODE_SIZE] /* signed: a flag that lags must still lag after renumbering */
-    short done_flag[NODE_SIZE]
-}
-Mailboxes mailboxes[RANKS]
-byte epoch[RANKS]
+byte acknowledged[RANKS] /* operations whose acknowledgement a rank has checked */
 
-#define PEER(k) ((LOCAL_RANK + k) % NODE_SIZE)
-#define REACHED(flag, k) (k >= NODE_SIZE || mailboxes[me].flag[PEER(k)] >= epoch[me])
-#define ALL_REACHED(flag) (REACHED(flag, 1) && REACHED(flag, 2))
+/* The last one that was checked stays in use until now, since each START reads it. */
+inline release_handshake() { FOR_RAIL(end_read(me, HANDSHAKE_IN(IN_SLOT(LATEST), k), MYSELF)) }
 
-inline wait_done(name) { wait(name, ALL_REACHED(done_flag)) }
-
-inline ready(name, part) {
-    d_step { epoch[me]++; FOR_PEERS(write(IN_NODE(p), SIGNATURE(LOCAL_RANK), part, ONLY(p))) }
-    d_step { FOR_NODE(mailboxes[IN_NODE(p)].ready_flag[LOCAL_RANK] = epoch[me]) }
-    d_step { wait(name, ALL_REACHED(ready_flag)); FOR_PEERS(read(me, SIGNATURE(p), part)) }
+inline write_handshake() {
+    if
+    :: WITH(whole_handshake) ->
+        if :: has_checked -> release_handshake() :: else fi
+        parity = ONE_SIDED && !parity; has_checked = false; frees = ROUND
+        FOR_RAIL(write(me, HANDSHAKE_OUT(OUT_SLOT(LATEST), k), STAMP(ROUND), NETWORK))
+        /* An acknowledgement speaks only for the transfers that had finished. */
+        assert(unconfirmed || ONE_SIDED || unfinished == 0)
+    :: else
+    fi
 }
 
-inline done() {
-    d_step { FOR_NODE(mailboxes[IN_NODE(p)].done_flag[LOCAL_RANK] = epoch[me]) }
+inline send_handshake() { if :: WITH(whole_handshake) -> start(LATEST, ROUND) :: else fi }
+
+#define HANDSHAKES_HAVE_COME (!WITH(whole_handshake) || !WITH(rail_wait) || HAVE_COME(LATEST, 0))
+
+inline read_handshakes() {
+    FOR_RAIL(begin_read(me, HANDSHAKE_IN(IN_SLOT(LATEST), k), STAMP(frees), MYSELF))
 }
 
-/* ---- Transfers along a rail
- *
- * A transfer is reading its source and writing its target for the whole time from this rank's
- * `start` to its `finish`, which can return once the whole rail has started it. That covers every
- * moment at which an engine could touch either, with or without buffering. Finishing one transfer
- * says nothing of another, so they may complete in any order. What arrives is right because every
- * sender checks what it sends.
+inline check_handshake() {
+    if
+    :: WITH(whole_handshake) ->
+        if :: WITH(rail_wait) -> finish(LATEST) :: else fi
+        read_handshakes(); has_checked = true
+        if :: IS(CLOSE) -> acknowledged[me]++ :: else fi
+    :: else
+    fi
+}
+
+/* ---- A round's transfer */
+
+#define THIS_ROUND DATA(ROUND % 2)
+
+/* A put learns its target from a handshake. A send must not start before the operations are known
+ * to agree, since it would never finish.
  */
-
-int started[RANKS] /* a set of stamps */
-
-#define STARTED(k, part) (started[(me + k * NODE_SIZE) % RANKS] >> STAMP(part) & 1)
-#define START(part, accesses) d_step { accesses; started[me] = started[me] | 1 << STAMP(part) }
-#define FINISH(name, part, accesses) \
-    d_step { \
-        wait(name, STARTED(1, part) && STARTED(2, part)); \
-        if :: name != WITHOUT -> accesses :: else fi \
-    }
-
-inline start_handshake(part) {
-    START(part, begin_read(me, HANDSHAKE_OUT, part); begin_receive(HANDSHAKE_IN, part))
+inline start_round() {
+    if
+    :: ONE_SIDED && WITH(whole_handshake) ->
+        read_handshakes(); assert(stale_read || has_checked && frees <= ROUND && ROUND <= frees + 1)
+    :: else -> assert(unconfirmed || ONE_SIDED || has_checked)
+    fi
+    start(THIS_ROUND, ROUND); unfinished++
 }
 
-inline finish_handshake(name, part) {
-    FINISH(name, part, end_read(me, HANDSHAKE_OUT); end_receive(HANDSHAKE_IN, MYSELF))
+/* A lone signal must leave out the later round that has started, or no two would overlap. */
+#define LATER_ROUNDS (WITH(second_data_signal) -> 0 : unfinished - 1)
+#define ROUND_HAS_COME (!WITH(rail_wait) || HAVE_COME(THIS_ROUND, LATER_ROUNDS))
+
+inline finish_round() {
+    if :: WITH(rail_wait) -> finish(THIS_ROUND) :: else fi
+    unfinished--
 }
 
-inline start_metadata() {
-    START(METADATA, begin_read(me, METADATA_OUT, METADATA); begin_receive(METADATA_IN, METADATA))
+/* ---- Movers and planning */
+
+#define NOW STAMP(ROUND)
+
+inline stage() {
+    write(me, RECEIVE(ROUND, OWN), NOW, WHOLE_NODE)
+    FOR_RAIL(write(me, SEND(ROUND, k), NOW, NETWORK))
 }
 
-inline finish_metadata(name) {
-    FINISH(name, METADATA, end_read(me, METADATA_OUT); end_receive(METADATA_IN, MYSELF))
+inline pull() {
+    FOR_NODE(FOR_SEGMENTS(read(IN_NODE(p), RECEIVE(ROUND, k), NOW, MYSELF)))
+    forwarders = WHOLE_NODE
 }
 
-inline start_dispatch(c) {
-    START(c, begin_read(me, SEND(c), c); begin_receive(RECEIVE(c, OTHERS), c))
+#define SUMS_READER(owner) ((k == OWN) * ONLY(owner) | (k != OWN) * NETWORK)
+
+/* The mover of a round has one chunk. */
+inline push() {
+    FOR_PEERS(write(IN_NODE(p), SLOT(LOCAL_RANK), NOW, ONLY(p)))
+    FOR_NODE(FOR_SEGMENTS(write(IN_NODE(p), TAILS(ROUND, k, LOCAL_RANK), NOW, SUMS_READER(p))))
+    signal_chunk(0)
 }
 
-inline finish_dispatch(name, c) {
-    FINISH(name, c, end_read(me, SEND(c)); end_receive(RECEIVE(c, OTHERS), WHOLE_NODE))
+inline sum_slots() {
+    await_chunk(chunk_wait, 0)
+    FOR_PEERS(read(me, SLOT(p), NOW, MYSELF))
+    FOR_SEGMENTS(write(me, RECEIVE(ROUND, k), NOW, SUMS_READER(LOCAL_RANK)))
 }
 
-inline start_combine(c) {
-    START(c, begin_read(me, RECEIVE(c, OTHERS), c);
-             FOR_NODE(begin_read(me, TAILS(c, OTHERS, p), c)); begin_receive(SEND(c), c))
+inline sum_nodes() {
+    read(me, RECEIVE(ROUND, OWN), NOW, MYSELF)
+    FOR_NODE(read(me, TAILS(ROUND, OWN, p), NOW, MYSELF))
+    FOR_RAIL(read(me, SEND(ROUND, k), NOW, MYSELF))
+    forwarders = MYSELF
 }
 
-inline finish_combine(name, c) {
-    FINISH(name, c, end_read(me, RECEIVE(c, OTHERS)); FOR_NODE(end_read(me, TAILS(c, OTHERS, p)));
-                    end_receive(SEND(c), MYSELF))
+inline split_routes() {
+    write(me, SEND(0, OWN), STAMP(0), MYSELF)
+    FOR_RAIL(write(me, SEND(0, k), STAMP(0), MYSELF | NETWORK))
 }
 
-/* ---- What a rank reads and writes itself */
-
-inline write_handshake(part) { d_step { write(me, HANDSHAKE_OUT, part, MYSELF) } }
-
-inline check_handshake(part) { d_step { read(me, HANDSHAKE_IN, part) } }
-
-inline stage(c) {
-    d_step { write(me, SEND(c), c, MYSELF); write(me, RECEIVE(c, OWN), c, WHOLE_NODE) }
+inline join_routes() {
+    FOR_SEGMENTS(read(me, SEND(0, k), STAMP(0), MYSELF))
+    FOR_RAIL(read(me, RECEIVE(0, k), STAMP(0), MYSELF))
 }
 
-inline pull(c) {
-    d_step {
-        FOR_NODE(read(IN_NODE(p), RECEIVE(c, OWN), c); read(IN_NODE(p), RECEIVE(c, OTHERS), c))
-    }
+/* Before balancing. The counts take the name of the one slot that no peer writes. */
+inline publish_counts() { write(me, SLOT(LOCAL_RANK), STAMP(0), WHOLE_NODE) }
+inline read_counts() { FOR_NODE(read(IN_NODE(p), SLOT(p), STAMP(0), MYSELF)) }
+
+inline publish_routes() { write(me, PLANNING, STAMP(0), WHOLE_NODE) }
+
+/* A replica passes through its borrower's window, in an area for each owner. */
+inline write_replicas() {
+    if
+    :: KIND == FETCH -> FOR_PEERS(write(IN_NODE(p), SLOT(LOCAL_RANK), NOW, ONLY(p)))
+    :: else -> FOR_PEERS(write(me, SLOT(p), NOW, ONLY(p)))
+    fi
+    signal_chunk(0)
 }
 
-inline push(c) {
-    d_step {
-        FOR_PEERS(write(IN_NODE(p), SLOT(LOCAL_RANK), c, ONLY(p)))
-        FOR_NODE(write(IN_NODE(p), TAILS(c, OWN, LOCAL_RANK), c, ONLY(p)))
-        FOR_NODE(write(IN_NODE(p), TAILS(c, OTHERS, LOCAL_RANK), c, ONLY(p)))
-    }
+inline read_replicas() {
+    await_chunk(chunk_wait, 0)
+    if
+    :: KIND == FETCH -> FOR_PEERS(read(me, SLOT(p), NOW, MYSELF))
+    :: else -> FOR_PEERS(read(IN_NODE(p), SLOT(LOCAL_RANK), NOW, MYSELF))
+    fi
 }
 
-inline sum_slots(c) {
-    d_step {
-        FOR_PEERS(read(me, SLOT(p), c))
-        write(me, RECEIVE(c, OWN), c, MYSELF); write(me, RECEIVE(c, OTHERS), c, MYSELF)
-    }
+inline complete_plan() {
+    FOR_NODE(read(IN_NODE(p), PLANNING, STAMP(0), MYSELF))
+    forwarders = WHOLE_NODE
 }
-
-inline sum_nodes(c) {
-    d_step {
-        read(me, SEND(c), c); read(me, RECEIVE(c, OWN), c)
-        FOR_NODE(read(me, TAILS(c, OWN, p), c))
-    }
-}
-
-inline split() { d_step { write(me, METADATA_OUT, METADATA, MYSELF) } }
-
-inline join() { d_step { read(me, METADATA_IN, METADATA); write(me, PLANNING, 0, WHOLE_NODE) } }
-
-inline count_and_fill() { d_step { FOR_NODE(read(IN_NODE(p), PLANNING, 0)) } }
 
 /* ---- The sequence of operations
  *
@@ -134,52 +146,46 @@ inline count_and_fill() { d_step { FOR_NODE(read(IN_NODE(p), PLANNING, 0)) } }
  * lowered by what that operation added, so an endless sequence has finitely many states.
  */
 
-mtype:kinds = { DISPATCH, COMBINE, PLAN, STOP }
-mtype:kinds chosen_kind[2]
-byte chosen_rounds[2]
 byte ended /* how many ranks have ended operation 0 */
-hidden byte base
 
 inline begin_operation() {
-    atomic {
-        if
-        :: !chosen_kind[operation[me]] ->
-            if :: kind = DISPATCH :: kind = COMBINE :: kind = PLAN :: kind = STOP fi
-            if
-            :: kind == DISPATCH || kind == COMBINE -> select (rounds : 1 .. MAX_ROUNDS)
-            :: else
-            fi
-            chosen_kind[operation[me]] = kind; chosen_rounds[operation[me]] = rounds
-        :: else -> kind = chosen_kind[operation[me]]; rounds = chosen_rounds[operation[me]]
-        fi
-    }
+    if
+    :: !chosen[operation[me]] -> select (program : 1 .. programs); chosen[operation[me]] = program
+    :: else -> program = chosen[operation[me]]
+    fi
+    step = 1
 }
 
 inline renumber() {
-    base = epoch[me]
+    renumber_epochs()
     for (r : 0 .. RANKS - 1) {
-        operation[r]--; epoch[r] = epoch[r] - base; started[r] = started[r] >> PARTS
-        FOR_NODE(mailboxes[r].ready_flag[p] = mailboxes[r].ready_flag[p] - base)
-        FOR_NODE(mailboxes[r].done_flag[p] = mailboxes[r].done_flag[p] - base)
+        operation[r]--; acknowledged[r] = (acknowledged[r] -> acknowledged[r] - 1 : 0)
         for (a : 0 .. AREAS - 1) {
-            assert(leak || IS_FREE(r, a) || memory[r].stamp[a] >= PARTS)
-            memory[r].stamp[a] = memory[r].stamp[a] % PARTS
+            assert(leak || IS_FREE(r, a) || OPERATION_IN(r, a) > 0)
+            memory[r].stamps[a] = memory[r].stamps[a] % ROUNDS
         }
     }
-    chosen_kind[0] = chosen_kind[1]; chosen_rounds[0] = chosen_rounds[1]
-    chosen_kind[1] = 0; chosen_rounds[1] = 0; ended = 0
+#if ONE_SIDED
+    base = ROUNDS
+    for (a : 0 .. RANKS * NODES * TRANSFERS - 1) { LOWER(puts_in_flight[a]) }
+#endif
+    chosen[0] = chosen[1]; chosen[1] = 0; ended = 0
 }
 
+/* The result is accepted here. A two-sided transfer can look finished when it is broken, and only
+ * its acknowledgement tells the rank that received it.
+ */
 inline end_operation() {
-    d_step {
-        assert(operation[me] == 0) /* nobody is left behind while the others go on */
-        for (r : IN_NODE(0) .. IN_NODE(NODE_SIZE - 1)) {
-            for (a : 0 .. AREAS - 1) {
-                assert(leak || !(memory[r].unread[a] & MYSELF) || !IS_OF_MY_OPERATION(r, a))
-            }
+    FOR_NODE(assert(unconfirmed || ONE_SIDED || !(forwarders & ONLY(p)) ||
+                    acknowledged[IN_NODE(p)] > operation[me]))
+    if :: has_checked -> release_handshake() :: else fi
+    for (r : IN_NODE(0) .. IN_NODE(NODE_SIZE - 1)) {
+        for (a : 0 .. AREAS - 1) {
+            assert(leak || !(memory[r].unread[a] & MYSELF) || OPERATION_IN(r, a) != operation[me])
         }
-        operation[me]++; ended++
-        if :: ended == RANKS -> renumber() :: else fi
-        kind = 0; rounds = 0; c = 0
     }
+    assert(leak || operation[me] == 0) /* nobody is left behind while the others go on */
+    operation[me]++; ended++
+    if :: ended == RANKS -> renumber() :: else fi
+    program = 0; step = 0; forwarders = 0; frees = 0; has_checked = false
 }

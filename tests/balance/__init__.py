@@ -1,0 +1,1 @@
+"""Balanced plans, and the replicas that they need."""
