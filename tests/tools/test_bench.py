@@ -36,11 +36,12 @@ def test_a_share_is_labelled_as_one(capsys):
     assert main([*SMALL, "--device=cpu", "--share-of=4", "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)["workloads"]
     assert "one rank's share of EP4, peers' windows in local memory" in result["title"]
-    assert list(result["microseconds"]["hybrid-ep"])[2:] == [
-        "stage, zero-copy",
+    assert list(result["microseconds"]["hybrid-ep"]) == [
+        "plan",
+        "dispatch",
+        "combine",
         "pull",
         "push",
-        "sum of slots",
     ]
 
 
@@ -54,7 +55,7 @@ def test_under_torchrun(backend):
     assert results["ranks_share_a_card"] == (device == "cuda" and torch.cuda.device_count() < 2)
     for name in ("hybrid-ep", *LAYERS, "all-to-all"):
         assert list(results["workloads"][0]["microseconds"][name]) == STEPS
-    assert len(results["workloads"][0]["forms"]) == (8 if device == "cuda" else 3)
+    assert len(results["workloads"][0]["forms"]) == (14 if device == "cuda" else 9)
 
 
 @pytest.mark.parametrize(

@@ -65,9 +65,44 @@ def test_every_table_on_a_gpu(backend, tmp_path):
     assert ("under MPS" in process.stdout) == results["mps"]
     assert "static, in a graph" in results["workloads"][1]["microseconds"]["hybrid-ep"]
     launches = {name: row["launches"] for name, row in tables["fixed"]["figures"].items()}
-    assert 0 < launches["alone"] < launches["EP2"]
+    assert (launches["alone"], launches["EP2"]) == (3, 5)
     assert "EP2, 2 nodes, 8 rounds" in tables["fixed"]["microseconds"]
     assert len(tables["link"]["microseconds"]) == len(tables["gemms"]["microseconds"]) == 3
+
+
+def balancing(tmp_path, backend="cpu"):
+    """Every token goes to the first three of eight experts."""
+    torch.save(torch.arange(3).repeat(40, 1), path := tmp_path / "ids.pt")
+    device = f"--device={backend.split('-')[0]}"
+    return device, f"--routing={path}", "--experts=8", "--spare-experts=2", "--inner=32"
+
+
+@pytest.mark.ranks(backends=["cpu", "cuda-tma"])
+@pytest.mark.slow
+def test_what_balancing_costs(backend, tmp_path):
+    process, _, tables = run_tables(tmp_path, "--ranks=2", *balancing(tmp_path, backend))
+    times, figures = tables[None]["microseconds"], tables[None]["figures"]
+    assert figures == {"unbalanced": {"imbalance": 2}, "balanced": {"imbalance": 1}}
+    assert {"static plan", *tables[None]["of_copy"]} < times["balanced"].keys()
+    assert "Replicas in the group: 2," in process.stdout
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs a grouped GEMM")
+@pytest.mark.ranks(backends=["cpu", "cuda-tma"])
+@pytest.mark.slow
+def test_each_ranks_share_of_a_balanced_layer(backend, tmp_path):
+    section = run_tables(tmp_path, "--share-of=4", *balancing(tmp_path, backend))[2][None]
+    before, after = (section["microseconds"][name] for name in ("unbalanced", "balanced"))
+    ratio = pytest.approx(after["slowest rank"] / before["slowest rank"])
+    assert section["figures"]["balanced"] == {"imbalance": 1, "of unbalanced": ratio}
+    assert section["figures"]["unbalanced"]["imbalance"] == pytest.approx(8 / 3)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs a grouped GEMM")
+def test_wrong_replicas_are_never_timed(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(simulated.SimulatedGroup, "replicate", lambda *_: None)
+    assert main([*SMALL, "--share-of=4", *balancing(tmp_path)])
+    assert "balancing changes its results" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -43,12 +43,11 @@ def buffer_of(me, job):
     me.patch("hybrid_ep._core.layout.CPU_ROUND_BYTES", 2**62)  # the rounds of a GPU
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[job.dtype]
     sizes = {"hidden_size": job.hidden, "num_experts": job.experts, "top_k": job.top_k}
-    return me.buffer(**sizes, max_tokens=job.tokens, dtype=dtype)
+    return me.buffer(**sizes, max_tokens=job.max_tokens or job.tokens, dtype=dtype)
 
 
-def count_ours(me, job):
+def count_ours(me, job, capacity=None):
     buffer, (_, inputs), counts = buffer_of(me, job), inputs_of(me, job), Counter()
-    plan = buffer.plan(inputs.routing)
     base, position = buffer._exchange.backend.windows.base, me.rank % job.node_size
     peers = set(range(job.node_size)) - {position}
 
@@ -61,14 +60,16 @@ def count_ours(me, job):
         real = getattr(owner, name)
         me.patch(owner, name, lambda *arguments: (count(*arguments), real(*arguments))[1])
 
-    def count_transfer(source, target, sent, received):
+    def count_transfer(source, *_):
         counts[step, "network"] += source.nbytes
         counts[step, "transfers"] += 1
 
     spy(move, "scatter", lambda tokens, arrivals, _: count_if_remote(tokens, arrivals.tokens))
     spy(move, "push", lambda _, __, arrivals, slots: count_if_remote(slots, arrivals.slots))
     if job.nodes > 1:
-        spy(buffer._exchange._protocol._rail, "start", count_transfer)
+        spy(buffer._exchange._lifetime.rail.engine, "start", count_transfer)
+    step = "plan"
+    plan = buffer.plan(inputs.routing, capacity=capacity)
     step = "dispatch"
     rows, row_probs = hybrid_ep.dispatch(inputs.x, plan, inputs.probs)
     step = "combine"
@@ -115,9 +116,35 @@ def test_our_bytes(run, shape):
     job = job_of(shape, **SMALL)
     counted, cost = run(shape, "cpu", count_ours, job=job), cost_model.hybrid_ep(job, Machine())
     assert_traffic(counted, cost)
-    notes = 2 if job.nodes > 1 else 0
-    for step in ("dispatch", "combine"):
-        assert {counts[step, "transfers"] for counts in counted} == {cost.rounds + notes}
+    assert_transfers(counted, cost, job)
+
+
+def assert_transfers(counted, cost, job):
+    for counts in counted:
+        transfers = sum(counts[step, "transfers"] for step in ("plan", "dispatch", "combine"))
+        assert transfers == cost.handshakes + 2 * cost.rounds + (job.nodes > 1)
+        # The CPU's all-to-all also counts the part that a rank keeps.
+        leaving = counts["plan", "network"] * (job.nodes - 1) / job.nodes
+        assert leaving == pytest.approx(cost.metadata, rel=0.01)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_our_bytes_in_a_buffer_that_is_partly_full(run, is_static):
+    job = job_of("4x2", **SMALL, max_tokens=4 * SMALL["tokens"])
+    capacity = job.ranks * job.tokens if is_static else None
+    counted = run("4x2", "cpu", count_ours, job=job, capacity=capacity)
+    cost = cost_model.hybrid_ep(job, Machine(), "nccl", is_static)
+    assert_traffic(counted, cost)
+    assert_transfers(counted, cost, job)
+
+
+def test_a_static_plan_puts_only_real_rows_but_runs_every_round():
+    job = Job(64, tokens=1024, max_tokens=4096)
+    exact, static = (cost_model.hybrid_ep(job, Machine(), "gin", kind) for kind in (False, True))
+    assert static.dispatch == exact.dispatch == cost_model.hybrid_ep(job, Machine()).dispatch
+    assert (exact.rounds, static.rounds) == (2, 8)
+    # Two for each operation, and one for each round from the third.
+    assert (exact.handshakes, static.handshakes) == (6, 6 + 2 * 6)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -151,14 +178,42 @@ def test_groups_too_large_to_run_have_the_librarys_layout(ranks, tokens):
     assert cost.memory == pytest.approx(layout.nbytes - HEADER_BYTES, rel=1e-3)
 
 
-def test_the_rounds_hide_all_but_one_of_the_faster_link():
-    job, free = Job(64), {"memory": 1e30, "call": 0}
-    both = cost_model.hybrid_ep(job, Machine(**free))
-    network = cost_model.hybrid_ep(job, Machine(nvlink=1e30, **free)).seconds
-    nvlink = cost_model.hybrid_ep(job, Machine(network=1e30, **free)).seconds
-    assert network == pytest.approx((both.dispatch.network + both.combine.network) / 50e9)
-    assert nvlink == pytest.approx(2 * both.dispatch.nvlink / 372e9)
-    assert both.seconds == pytest.approx(network + nvlink / both.rounds)
+FREE = {"memory": 1e30, "call": 0, "latency": 0, "step": 0, "send": 0}
+
+
+@pytest.mark.parametrize("transport", cost_model.TRANSPORTS)
+def test_the_rounds_hide_all_but_one_of_the_faster_link(transport):
+    both, network, nvlink = (
+        cost_model.hybrid_ep(Job(64), Machine(**FREE, **speed), transport)
+        for speed in ({}, {"nvlink": 1e30}, {"network": 1e30})
+    )
+    sent = both.metadata + both.dispatch.network + both.combine.network
+    assert network.seconds == pytest.approx(sent / 50e9)
+    assert nvlink.seconds == pytest.approx(2 * both.dispatch.nvlink / 372e9)
+    assert both.seconds == pytest.approx(network.seconds + nvlink.seconds / both.rounds)
+
+
+@pytest.mark.parametrize(
+    ("transport", "tokens", "latencies"),
+    [
+        ("nccl", 128, 9),  # each operation's two handshakes and one round
+        ("gin", 128, 9),
+        ("nccl", 4096, 3 + 2 * (2 + 8)),
+        # Two rounds go at once. Each later one waits for a handshake, which hides the round before.
+        ("gin", 4096, 3 + 2 * (2 + 8)),
+    ],
+)
+def test_latencies_when_nothing_hides_them(transport, tokens, latencies):
+    job, machine = Job(64, tokens=tokens), Machine(1e30, 1e30, **FREE | {"latency": 1000})
+    assert cost_model.hybrid_ep(job, machine, transport).seconds == pytest.approx(latencies / 1e3)
+    assert cost_model.exposed_latencies(job, machine, transport) == latencies
+
+
+def test_only_sends_cost_the_host_more_than_a_launch():
+    job, machine = Job(64), Machine(1e30, 1e30, **FREE | {"send": 1000})
+    sends, puts = (cost_model.hybrid_ep(job, machine, each) for each in ("nccl", "gin"))
+    assert sends.seconds == pytest.approx((sends.handshakes + 1 + 2 * sends.rounds) / 1e3)
+    assert puts.seconds == pytest.approx(0)
 
 
 def test_the_page_has_the_scripts_output():
@@ -168,8 +223,10 @@ def test_the_page_has_the_scripts_output():
 def test_every_option_reaches_the_model():
     shape = "--ranks 12 --ranks-per-node 4 --tokens 999 --hidden 640 --experts 48 --top-k 3"
     speeds = "--dtype fp32 --nvlink 100 --network 12.5 --memory 900 --call 20"
-    right = cost_model.report([Job(12, 4, 999, 640, 48, 3, "fp32")], Machine(100, 12.5, 900, 20))
-    assert run_python(SCRIPT, *shape.split(), *speeds.split()).stdout == right + "\n"
+    more = "--max-tokens 2000 --latency 7 --step 3 --send 30"
+    job = Job(12, 4, 999, 640, 48, 3, "fp32", 2000)
+    right = cost_model.report([job], Machine(100, 12.5, 900, 20, 7, 3, 30))
+    assert run_python(SCRIPT, *f"{shape} {speeds} {more}".split()).stdout == right + "\n"
 
 
 @pytest.mark.parametrize(
@@ -179,6 +236,7 @@ def test_every_option_reaches_the_model():
         ("--hidden wide", "--hidden: must be an integer from 1"),
         ("--network 0", "--network: must be a positive number"),
         ("--nvlink nan", "--nvlink: must be a positive number"),
+        ("--max-tokens 100", "--tokens 4096 is more than --max-tokens 100"),
         ("--top-k 300", "more than the 256 experts"),
         ("--experts 64", "64 experts do not divide among 128 ranks"),
         ("--ranks-per-node 6", "8 ranks are not whole nodes of 6"),

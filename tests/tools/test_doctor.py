@@ -1,13 +1,18 @@
 """`hybrid-ep doctor` and the soak script: healthy on a healthy machine, and not on a broken one."""
 
 import json
+import os
+import re
 import socket
+import weakref
 
 import pytest
 import torch
 
+from hybrid_ep._core.signature import Operation
 from hybrid_ep._cpu import rows as move
 from hybrid_ep._tools.cli import main
+from hybrid_ep._tools.doctor import network
 from hybrid_ep._tools.doctor.stress import Stress, WrongResult
 from scripts.soak import Held
 
@@ -30,7 +35,57 @@ def test_under_torchrun(backend):
     output = run_ranks(4, "-m", "hybrid_ep", "doctor", *options).stdout
     print(output)
     for finding in ("2 x 2 ranks, by descriptors", "within a node", "between nodes", "healthy"):
-        assert output.count(finding) == 1
+        assert len(re.findall(f"{finding}(?!, by)", output)) == 1
+    if backend != "cpu":
+        assert re.search(r"NCCL's Socket, which is not RDMA .*; 8 channels for each peer", output)
+        assert "--transport gin is " in output
+
+
+@pytest.mark.ranks(backends=ONE_MOVER)
+@pytest.mark.slow
+def test_a_checkup_writes_one_file(backend, tmp_path):
+    options = [f"--device={backend.split('-')[0]}", "--seconds=0", "--ranks-per-node=1"]
+    path = tmp_path / "report.json"
+    output = run_ranks(2, "-m", "hybrid_ep", "checkup", path, *options, NCCL_IB_DISABLE="1").stdout
+    report = json.loads(path.read_text())
+    assert report["healthy"] and str(path) in output and torch.__version__ in report["versions"]
+    assert report["environment"]["NCCL_IB_DISABLE"] == "1"
+    assert list(report["transports"]) == (["gloo"] if backend == "cpu" else ["nccl", "gin"])
+    first, *others = report["transports"].values()
+    assert "all right" in first["doctor"]["self-test"] and first["doctor"]["links"]
+    assert [section["nodes"] for section in first["bench"]["workloads"]] == [2, 2, 2]
+    assert all(other.keys() in ({"unavailable"}, first.keys()) for other in others)
+
+
+def test_a_checkup_that_fails_keeps_what_it_has_found(monkeypatch, tmp_path, capsys):
+    def burst(*_, **__):
+        raise WrongResult("a row is wrong")
+
+    monkeypatch.setattr(Stress, "burst", burst)
+    path = tmp_path / "report.json"
+    assert main(["checkup", str(path), *ALONE[1:]]) == 1
+    report = json.loads(path.read_text())
+    assert not report["healthy"] and "Do not train here" in report["error"]
+    assert report["transports"]["gloo"]["doctor"]["links"]
+    assert main(["checkup", str(tmp_path / "no" / "report.json"), *ALONE[1:]]) == 1
+    assert "No such file or directory" in capsys.readouterr().err
+
+
+def test_nccls_log_is_read_and_only_its_warnings_are_shown(monkeypatch, capsys):
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    monkeypatch.delenv("NCCL_DEBUG_FILE", raising=False)
+    channels = "{} coll channels, 0 nvls channels, {} p2p channels, {} p2p channels per peer"
+    lines = ["INFO Using network Socket", f"INFO {channels.format(2, 2, 2)}", "WARN No such file"]
+    lines += ["INFO Using network IB", f"INFO {channels.format(8, 8, 4)}"]
+    with network.nccl_log() as log:
+        assert os.environ["NCCL_DEBUG"] == "INFO" and os.environ["NCCL_DEBUG_FILE"] == str(log)
+        log.write_text("".join(f"vm:7:7 [0] NCCL {line}\n" for line in lines))
+        assert network.describe_nccl(log.read_text()) == "NCCL's IB; 4 channels for each peer, of 8"
+    assert capsys.readouterr().err == "vm:7:7 [0] NCCL WARN No such file\n"
+    assert os.environ["NCCL_DEBUG"] == "WARN" and "NCCL_DEBUG_FILE" not in os.environ
+    monkeypatch.setenv("NCCL_DEBUG", "info")
+    with network.nccl_log() as log:
+        assert log is None
 
 
 def test_json_has_the_hosts_the_versions_and_the_links(capsys):
@@ -80,25 +135,31 @@ def test_wrong_options(capsys, option):
 
 
 @pytest.mark.ranks(3, backends=["cpu"])
-def test_the_self_test_finds_a_missing_wait(me):
-    """Ranks still meet at *ready*, but stage and push without waiting for the last reader."""
+@pytest.mark.parametrize("wait", ["meet", "await_chunk", "acquire_input"])
+def test_the_self_test_finds_a_missing_wait(me, wait):
+    """Plans keep all their waits."""
     buffer = me.buffer(hidden_size=256, max_tokens=64)
-    barrier, waits = buffer._exchange.backend.barrier, buffer._exchange.backend.barrier.wait_done
-    movers = buffer._exchange.backend.movers
-    for name in ("stage", "push"):
+    barrier = buffer._exchange.backend.barrier
+    real = getattr(barrier, wait)
 
-        def early(self, *arguments, write=getattr(type(movers), name)):  # noqa: B008
-            write(self, *arguments)
-            waits(0)  # only now, so that the barrier itself stays sound
+    def unsafely(signature, *arguments):
+        if signature & 0xF in (Operation.PLAN, Operation.STATIC_PLAN):
+            return real(signature, *arguments)
+        barrier._header.epoch += wait == "meet"
+        return True
 
-        me.patch(type(movers), name, early)
-    me.patch(
-        barrier, "wait_done", lambda signature: signature & 0xF in (1, 6, 9) and waits(signature)
-    )
+    me.patch(barrier, wait, unsafely)
     stress = Stress(buffer, 0)
     with pytest.raises(WrongResult):
         for _ in range(300):
             stress.burst()
+
+
+@pytest.mark.ranks(1, backends=["cpu", "cuda-tma"])
+def test_a_buffer_does_not_keep_its_self_test_alive(me):
+    buffer = me.buffer()
+    stress = weakref.ref(Stress(buffer, 0))
+    assert stress() is None
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ class Cluster:
         self.rank = int(os.environ.get("RANK", "0"))
         self.ranks = int(os.environ.get("WORLD_SIZE", "1"))
         self.group: dist.ProcessGroup | None = None
+        self.transport: str | None = None  # these two are for our buffers
+        self.ranks_per_node: int | None = None
         self._repeats, self._timeout, self._store = repeats, timeout, store
         self._is_alone = self.ranks == 1  # false for one rank of several too
         self.device, self.ranks_on_gpu = torch.device("cpu"), 1

@@ -16,7 +16,9 @@ from typing import NamedTuple
 import torch
 
 from ... import HybridEPError
+from ..._core.config import TRANSPORTS
 from ..._core.layout import round_up
+from .balance import time_balanced_shares, time_balancing
 from .cluster import Cluster, choose_device
 from .compare import compare, time_start_up
 from .fixed import time_fixed_costs
@@ -30,6 +32,7 @@ from .workload import Recording, Workload
 
 HELP = "check and time dispatch and combine beside their peers, alone or on several ranks"
 
+REPEATS = 50
 _GROUP_TABLES = ("peers", "fixed")  # the others need one process, with a GPU to itself
 _FEW_SMS = 16
 _LOCAL_EXPERTS = 8
@@ -97,14 +100,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_argument(
         "--suspend", action="store_true", help="time suspend and resume, and nothing else"
     )
+    balance = parser.add_argument_group("balancing, in place of the standard set")
+    balance.add_argument(
+        "--spare-experts",
+        type=_positive,
+        metavar="SLOTS",
+        help="with ranks, time plans and replicas; with --share-of, each rank's whole layer",
+    )
+    balance.add_argument("--inner", type=_positive, help="of a SwiGLU expert (2048)")
+    balance.add_argument("--min-replica-rows", type=_positive, metavar="ROWS", help="(none)")
     parser.add_argument(
         "--survey",
         action="store_true",
         help="on one GPU: every pass at other models' shapes, and overlap with a GEMM",
     )
+    parser.add_argument("--transport", choices=TRANSPORTS["cuda"], help="between nodes (nccl)")
     parser.add_argument("--dtype", choices=_TYPES, default="bf16")
     parser.add_argument("--pad-multiple", type=_positive, default=32)
-    parser.add_argument("--repeats", type=_positive, default=50, help="samples for a figure (50)")
+    parser.add_argument(
+        "--repeats", type=_positive, default=REPEATS, help=f"samples for a figure ({REPEATS})"
+    )
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: CUDA if there is one")
     parser.add_argument(
         "--json",
@@ -124,10 +139,10 @@ def run(arguments: argparse.Namespace) -> int:
     ranks = arguments.ranks or int(os.environ.get("WORLD_SIZE", "1"))
     jobs = _jobs(arguments, ranks, device == "cuda")
     if arguments.ranks:
-        results = _launch(jobs, ranks, device, arguments.repeats)
+        results = _launch(jobs, ranks, device, arguments.repeats, arguments.transport)
     else:
         with Cluster(device, arguments.repeats) as cluster:
-            results = _measure(jobs, cluster)
+            results = _measure(jobs, arguments.transport, cluster)
         if cluster.rank != 0:
             return 0
     document = json.dumps(results.to_json(), indent=2)
@@ -139,13 +154,25 @@ def run(arguments: argparse.Namespace) -> int:
     return int(bool(results.failed))
 
 
-def _launch(jobs: list[Job], ranks: int, device: str, repeats: int) -> Results:
+def measure_group(cluster: Cluster, transport: str) -> Results:
+    """Collective. The tables with peers and of balancing or, for a rank alone, the standard set."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    runs = [["--tables=peers"], ["--spare-experts=2", "--skew=1"]] if cluster.ranks > 1 else [[]]
+    on_gpu = cluster.device.type == "cuda"
+    jobs = [job for run in runs for job in _jobs(parser.parse_args(run), cluster.ranks, on_gpu)]
+    return _measure(jobs, transport, cluster)
+
+
+def _launch(
+    jobs: list[Job], ranks: int, device: str, repeats: int, transport: str | None
+) -> Results:
     """Each table gets new processes, so that one that fails does not lose the others."""
     parts, failed = [], {}
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for table in dict.fromkeys(job.table for job in jobs):
-            work = partial(_measure, [job for job in jobs if job.table == table])
+            work = partial(_measure, [job for job in jobs if job.table == table], transport)
             size = ranks if table in (None, *_GROUP_TABLES) else 1
             try:
                 parts.append(launch(work, size, device, repeats))
@@ -162,7 +189,8 @@ def _launch(jobs: list[Job], ranks: int, device: str, repeats: int) -> Results:
 
 
 @torch.no_grad()
-def _measure(jobs: list[Job], cluster: Cluster) -> Results:
+def _measure(jobs: list[Job], transport: str | None, cluster: Cluster) -> Results:
+    cluster.transport = transport
     results = Results(cluster.describe())
     for measure, workload, table in jobs:
         workload = replace(workload, num_sms=cluster.limit_sms(workload.num_sms))
@@ -186,6 +214,7 @@ def _jobs(arguments: argparse.Namespace, ranks: int, on_gpu: bool) -> list[Job]:
         raise ValueError("--tables does not go with --survey or --suspend.")
     if arguments.layer is not None and not arguments.routing:
         raise ValueError("--layer picks a layer of --routing FILE, which is not given.")
+    _check_balancing(arguments, ranks)
     chosen = {name: value for name in _SHAPE_OPTIONS if (value := getattr(arguments, name))}
     tokens, hidden = (4096, 7168) if on_gpu else (256, 512)
     dtype, experts = _TYPES[arguments.dtype], round_up(32, ranks)
@@ -202,12 +231,20 @@ def _jobs(arguments: argparse.Namespace, ranks: int, on_gpu: bool) -> list[Job]:
         workload.check(group)
         return workload
 
-    is_one = chosen or arguments.share_of or arguments.suspend
+    is_one = chosen or arguments.share_of or arguments.suspend or arguments.spare_experts
     if arguments.tables or (arguments.ranks and not (is_one or arguments.survey)):
         return _tables(arguments, ranks, usual, shaped)
     share_of = arguments.share_of
     experts = _LOCAL_EXPERTS * share_of if share_of else experts
     workload = shaped(replace(usual, share_of=share_of), share_of or ranks, experts)
+    if arguments.spare_experts:
+        workload = replace(
+            workload,
+            spare_experts=arguments.spare_experts,
+            min_replica_rows=arguments.min_replica_rows or 0,
+            inner=arguments.inner or (2048 if on_gpu else 64),
+        )
+        return [Job(time_balanced_shares if share_of else time_balancing, workload)]
     if is_one or usual.recording or not on_gpu:
         if arguments.survey:
             return [Job(time_passes, workload)]
@@ -215,6 +252,18 @@ def _jobs(arguments: argparse.Namespace, ranks: int, on_gpu: bool) -> list[Job]:
             return [Job(time_suspension, workload)]
         return [Job(time_share if share_of else compare, workload)]
     return _survey(usual) if arguments.survey else _standard(usual, ranks)
+
+
+def _check_balancing(arguments: argparse.Namespace, ranks: int) -> None:
+    if not arguments.spare_experts:
+        if arguments.inner or arguments.min_replica_rows:
+            raise ValueError("--inner and --min-replica-rows go with --spare-experts.")
+    elif arguments.tables or arguments.survey or arguments.suspend:
+        raise ValueError("--spare-experts does not go with --tables, --survey or --suspend.")
+    elif ranks == 1 and not arguments.share_of:
+        raise ValueError("--spare-experts needs a group: give --ranks or --share-of.")
+    elif arguments.share_of and torch.__version__ < "2.10":
+        raise ValueError("A balanced layer needs the grouped GEMM of torch 2.10 or later.")
 
 
 def _tables(

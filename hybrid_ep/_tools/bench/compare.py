@@ -49,6 +49,8 @@ def compare(
     with ours.buffer:
         measure(ours)
         section.nodes = ours.buffer.num_nodes
+        if section.nodes > 1:
+            section.notes.append(f'Between nodes, transport="{ours.buffer.transport}".')
         # Straight after ours, as the GPU drifts. Between nodes, transfers would hide its cost.
         for layer in (Compat, CompatWithIds) if extras and section.nodes == 1 else ():
             measure(layer(workload, cluster))

@@ -56,6 +56,8 @@ class Ours:
             "device": cluster.device,
             "num_sms": workload.num_sms,
             "timeout": _TIMEOUT_SECONDS,
+            "transport": cluster.transport,
+            "ranks_per_node": cluster.ranks_per_node,
         }
         self.buffer = Buffer(cluster.group, **options | overrides)
 

@@ -67,6 +67,7 @@ def _measure(
         if buffer.num_nodes > 1:
             rounds = count_rounds(plan)
             name += f", {buffer.num_nodes} nodes, {rounds} round{'s' * (rounds > 1)}"
+            name += f", {cluster.transport}" * bool(cluster.transport)
         times = section.times[name] = {}
         if cluster.device.type == "cuda" and buffer.num_nodes == 1:
             times[GRAPH], launches = time_graph(ours, inputs, expected, cluster)

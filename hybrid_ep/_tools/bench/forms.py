@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from ... import Buffer, Plan, combine, dispatch, dispatch_quantized
 from ..._core.layout import BLOCK_VALUES, round_up
 from .cluster import Cluster, capture
+from .passes import _backward
 from .simulated import statistics_off
 from .workload import Inputs, Workload
 
 _DECODING_TOKENS = 256
+_RECIPES = (True, "blockwise", "mxfp8")
 
 
 def time_forms(
@@ -29,16 +32,19 @@ def time_forms(
     rows, _ = dispatch(x, plan)
     values, scales, _ = dispatch_quantized(x, plan)
     scales = scales.repeat_interleave(BLOCK_VALUES, 1)[:, : workload.hidden]
-    right = _near(values.float() * scales, rows) and _near(dispatch(x, plan, fp8=True)[0], rows)
+    right = _near(values.float() * scales, rows)
+    for recipe in _RECIPES:
+        right &= _near(dispatch(x, plan, fp8=recipe)[0], rows)
     cluster.require("hybrid-ep", None if right else "its FP8 rows are wrong")
     del values, scales
     times = {
         "dispatch_quantized": cluster.time(lambda: dispatch_quantized(x, new_plan(), probs)),
         "dispatch_quantized, plan reused": cluster.time(lambda: dispatch_quantized(x, plan, probs)),
-        "dispatch with fp8=True, plan reused": cluster.time(
-            lambda: dispatch(x, plan, probs, fp8=True)
-        ),
     }
+    for recipe in _RECIPES:
+        call = partial(dispatch, x, plan, probs, fp8=recipe)
+        times[f"dispatch with fp8={recipe}, plan reused"] = cluster.time(call)
+    times |= _time_weighted_backward(inputs, plan, cluster)
     if cluster.device.type != "cuda":
         return times
 
@@ -60,6 +66,26 @@ def time_forms(
     right = torch.equal(y, combine(rows, plan))
     cluster.require("hybrid-ep", None if right else "its graph's tokens are wrong")
     times["static plan, dispatch and combine in one graph"] = cluster.time(graph.replay)
+    return times
+
+
+def _time_weighted_backward(inputs: Inputs, plan: Plan, cluster: Cluster) -> dict[str, float]:
+    """Without weights, a combine's backward pass is a dispatch."""
+    rows, weights = dispatch(inputs.x, plan, inputs.probs)
+    assert weights is not None
+    rows, weights = rows.requires_grad_(), weights.requires_grad_()
+
+    def backward(recipe: bool | str) -> Callable[[], Any]:
+        with torch.enable_grad():
+            y = combine(rows, plan, weights, fp8_backward=recipe)
+        return lambda: _backward(y, inputs.x)[:2]
+
+    plain = backward(False)
+    times = {"a weighted combine's backward pass": cluster.time(plain)}
+    for recipe in _RECIPES:
+        right = all(map(_near, (call := backward(recipe))(), plain()))
+        cluster.require("hybrid-ep", None if right else "its FP8 gradients are wrong")
+        times[f"the same with fp8_backward={recipe}"] = cluster.time(call)
     return times
 
 

@@ -43,15 +43,16 @@ def time_beside_gemms(workload: Workload, cluster: Cluster) -> Section:
         # Enough to outlast a call whose every mover waits for one.
         count = math.ceil(alone / gemms.microseconds) + 3 * _ROUNDS
         beside = [gemms.time_beside(call, count, start / _STARTS) for start in range(_STARTS)]
+        check()
         median = statistics.median(beside)
         section.times[name] = {"alone": alone, "beside GEMMs": median, "at worst": max(beside)}
         section.figures[name] = {"GEMMs waited": (median - alone) / gemms.microseconds}
 
-    with checked_share(workload, cluster) as share:
+    with checked_share(workload, cluster) as (share, check):
         measure("the pull only", share.pull, share.results[0])
         measure("the whole dispatch", share.dispatch, share.results[0])
     part = replace(workload, tokens=math.ceil(workload.tokens / _ROUNDS))
-    with checked_share(part, cluster) as share:
+    with checked_share(part, cluster) as (share, check):
         rounds = [share.dispatch] * _ROUNDS
         measure("eight rounds", lambda: [call() for call in rounds], share.results[0])
     section.notes.append(

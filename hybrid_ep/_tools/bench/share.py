@@ -1,6 +1,6 @@
 """One rank's share of a larger group's work, step by step, on one device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -16,28 +16,36 @@ _SCALE_MODEL_SMS = (16, 2, 3)
 
 
 @contextmanager
-def checked_share(workload: Workload, cluster: Cluster, far: bool = False) -> Iterator[Share]:
-    """Its results are checked before it is timed, and again after."""
+def checked_share(
+    workload: Workload, cluster: Cluster, far: bool = False
+) -> Iterator[tuple[Share, Callable[[], None]]]:
+    """Its results are checked now. Check them again after timing each step."""
     assert workload.share_of
     with closing(Share(workload, cluster.device, far)) as share:
         expected = Expected(workload, 0, workload.share_of, cluster.device)
-        cluster.require(Ours.name, expected.problem(*share.results))
-        yield share
-        cluster.require(Ours.name, expected.problem(*share.results))
+
+        def check() -> None:
+            cluster.require(Ours.name, expected.problem(*share.results))
+
+        check()
+        yield share, check
+
+
+def _time_steps(
+    workload: Workload, cluster: Cluster, names: tuple[str, ...], far: bool = False
+) -> tuple[dict[str, float], int]:
+    """Also returns the bytes of a window."""
+    times = {}
+    with checked_share(workload, cluster, far) as (share, check):
+        for name in names:
+            times[name] = cluster.time(getattr(share, name))
+            check()
+        return times, share.nbytes
 
 
 def time_share(workload: Workload, cluster: Cluster) -> Section:
-    with checked_share(workload, cluster) as share:
-        steps = {
-            "plan": share.plan,
-            "stage": share.stage,
-            "stage, zero-copy": share.stage_in_place,
-            "pull": share.pull,
-            "push": share.push,
-            "sum of slots": share.sum_slots,
-        }
-        times = {name: cluster.time(step) for name, step in steps.items()}
-        section = Section(workload, {Ours.name: times}, buffer_bytes=share.nbytes)
+    times, nbytes = _time_steps(workload, cluster, ("plan", "dispatch", "combine", "pull", "push"))
+    section = Section(workload, {Ours.name: times}, buffer_bytes=nbytes)
     section.title += ", peers' windows in local memory"
     return section
 
@@ -50,19 +58,13 @@ def time_scale_model(workload: Workload, cluster: Cluster) -> Section:
     tokens = Expected(workload, 0, workload.share_of, cluster.device).tokens
     nbytes = int(tokens[1:, 0].sum()) * workload.row_bytes
     for sms in _SCALE_MODEL_SMS:
-        with checked_share(replace(workload, num_sms=sms), cluster, far=True) as share:
-            steps = {
-                "stage": share.stage,
-                "pull": share.pull,
-                "push": share.push,
-                "sum of slots": share.sum_slots,
-            }
-            times = {name: cluster.time(step) for name, step in steps.items()}
+        steps = ("pull", "push", "dispatch", "combine")
+        times, _ = _time_steps(replace(workload, num_sms=sms), cluster, steps, far=True)
         link = link or times["pull"] + times["push"]
-        times["together"] = sum(times.values())
+        times["together"] = times["dispatch"] + times["combine"]
         section.times[f"{sms} SMs"] = times
         section.figures[f"{sms} SMs"] = {
-            **{f"{step} GB/s": nbytes / times[step] / 1e3 for step in ("pull", "push")},
+            **{f"{step} GB/s": nbytes / times[step] / 1e3 for step in ("dispatch", "combine")},
             "of the link's time": times["together"] / link,
         }
     section.notes.append(

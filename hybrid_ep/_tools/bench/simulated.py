@@ -1,10 +1,11 @@
 """What the tools need from below the public interface: above all, a group played by one process.
 
-The real planner and movers run, a step at a time for all ranks, so no barrier is needed. It shows
-what the SMs can do with a group's work, and nothing about the links between GPUs.
+The real planner and movers run, one rank after another, and wait for nobody. So each operation runs
+twice, and the second reads what the first has written. It shows what the SMs can do with a group's
+work, and nothing about the links between GPUs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ from ..._arguments import integer
 from ..._core.config import Config
 from ..._core.layout import lay_out, round_up
 from ..._core.limits import MAX_EXPERTS, MAX_LOCAL_RANKS, MAX_PAD_MULTIPLE
-from ..._core.payload import Payload, Reduction
+from ..._core.payload import Payload, Reduction, list_replications
 from ..._core.signature import Operation
 from ..._core.tables import Request, Tables
 from ..._protocol.backend import Backend, find_backend
@@ -46,67 +47,71 @@ class SimulatedGroup:
         self.backends: list[Backend] = [
             backend_type(replace(config, rank=rank), self._windows) for rank in range(config.ranks)
         ]
+        for backend in self.backends:
+            backend.movers.simulate()
         self.layout = lay_out(config, config.max_tokens, config.top_k, self.backends[0].place)
         self._windows.grow_alone(self.layout.nbytes)
+        for rank in range(config.ranks):
+            # The first plans read the routes of ranks that have not yet published any.
+            memory.write(self._windows.address(rank), bytes(self.layout.input_offset))
 
     @property
     def nbytes(self) -> int:
         """Of one rank."""
         return int(self._windows.nbytes)
 
-    @contextmanager
-    def rank(self, rank: int, tables: Tables | None) -> Iterator[Backend]:
-        backend = self.backends[rank]
-        with backend.steps(tables):
-            yield backend
-
-    def plan(self, routings: Sequence[Tensor], pad_multiple: int) -> list[Tables]:
-        plans = [self.publish(rank, routing, pad_multiple) for rank, routing in enumerate(routings)]
-        for rank, tables in enumerate(plans):
-            self.complete(rank, tables)
+    def plan(self, routings: Sequence[Tensor], pad_multiple: int, least: int = -1) -> list[Tables]:
+        """`least` is `Request.min_replica_rows`. A balanced plan reads its peers' counts twice."""
+        for _ in range(2 + (least >= 0)):
+            plans = [self.plan_rank(n, ids, pad_multiple, least) for n, ids in enumerate(routings)]
         return plans
 
-    def publish(self, rank: int, routing: Tensor, pad_multiple: int) -> Tables:
-        tokens, columns = routing.shape
-        request = Request(tokens, columns, routing.dtype is torch.bool, pad_multiple)
-        with self.rank(rank, None) as backend:
-            tables = backend.new_tables(request, self.layout)
-            backend.publish_routes(tables, routing.contiguous())
-        return tables
-
-    def complete(self, rank: int, tables: Tables) -> None:
-        with self.rank(rank, None) as backend:
-            required = backend.complete_plan(tables)
+    def plan_rank(self, rank: int, routing: Tensor, pad_multiple: int, least: int = -1) -> Tables:
+        backend, (tokens, columns) = self.backends[rank], routing.shape
+        is_map = routing.dtype is torch.bool
+        request = Request(tokens, columns, is_map, pad_multiple, min_replica_rows=least)
+        tables = backend.new_tables(request, self.layout)
+        required = backend.plan(Operation.PLAN, tables, routing.contiguous())
         if required and not self.layout.sizes.holds(required.tokens, required.top_k):
             raise ValueError(f"A simulated group cannot grow to meet {required}.")
+        return tables
 
     def dispatch(
         self, plans: Sequence[Tables], xs: Sequence[Tensor], probs: Sequence[Tensor]
     ) -> list[Payload]:
-        payloads = []
-        for rank, (tables, x) in enumerate(zip(plans, xs, strict=True)):
-            rows = x.new_empty(tables.num_rows, x.shape[1])
-            payloads.append(Payload(x, rows, probs[rank], probs[rank].new_empty(tables.num_rows)))
-            with self.rank(rank, tables) as backend:
-                backend.movers.stage(tables, payloads[rank])
-        for rank, tables in enumerate(plans):
-            with self.rank(rank, tables) as backend:
-                backend.movers.pull(tables, payloads[rank])
+        payloads = [
+            Payload(x, x.new_empty(tables.num_rows, x.shape[1]), p, p.new_empty(tables.num_rows))
+            for tables, x, p in zip(plans, xs, probs, strict=True)
+        ]
+        for rank in 2 * [*range(len(plans))]:
+            self.dispatch_rank(rank, plans[rank], payloads[rank])
         return payloads
+
+    def dispatch_rank(self, rank: int, tables: Tables, payload: Payload) -> None:
+        self.backends[rank].dispatch(Operation.DISPATCH, tables, payload)
 
     def combine(self, plans: Sequence[Tables], rows: Sequence[Tensor]) -> list[Tensor]:
         """Every rank's tokens."""
-        reductions = [
-            Reduction(theirs, theirs.new_empty(tables.request.tokens, theirs.shape[1]))
+        ys = [
+            theirs.new_empty(tables.request.tokens, theirs.shape[1])
             for tables, theirs in zip(plans, rows, strict=True)
         ]
-        for rank, tables in enumerate(plans):
-            with self.rank(rank, tables) as backend:
-                backend.movers.push(tables, reductions[rank])
-        for rank, tables in enumerate(plans):
-            with self.rank(rank, tables) as backend:
-                backend.movers.sum_slots(tables, reductions[rank])
-        return [reduction.y for reduction in reductions]
+        for rank in 2 * [*range(len(plans))]:
+            self.combine_rank(rank, plans[rank], rows[rank], ys[rank])
+        return ys
+
+    def combine_rank(self, rank: int, tables: Tables, rows: Tensor, y: Tensor) -> None:
+        self.backends[rank].combine(Operation.COMBINE, tables, Reduction(rows, y))
+
+    def replicate(
+        self, rank: int, tables: Tables, whole: Tensor, own: int, returns: bool = False
+    ) -> None:
+        """`whole` has the rank's `own` experts, and then its slots."""
+        operation = Operation.RETURN_GRADIENTS if returns else Operation.REPLICATE
+        for moved in list_replications([whole[:own]], True, whole[own:], returns):
+            self.backends[rank].replicate(
+                operation, tables, moved, tables.layout.count_passes(moved.nbytes)
+            )
 
     def close(self) -> None:
         for backend in self.backends:
@@ -127,72 +132,73 @@ class _FarMemory:
         if self._is_first:
             self._memory.create(address, nbytes, shared)
         else:
-            self._memory.create_on_host(address, nbytes)
+            self._memory.create_on_host(address, nbytes, shared)
         self._is_first = False
+
+
+def configure(workload: Workload, device: torch.device, least_tokens: int = 0) -> Config:
+    """Rank 0's, in the group that the workload is a share of."""
+    ranks = integer("--share-of", workload.share_of, 2, MAX_LOCAL_RANKS)
+    experts = integer("--experts", workload.experts, 1, MAX_EXPERTS)
+    most_spare = (MAX_EXPERTS - experts) // ranks
+    return Config(
+        rank=0,
+        ranks=ranks,
+        hidden_size=workload.hidden,
+        num_experts=experts,
+        top_k=workload.top_k,
+        max_tokens=max(workload.tokens, least_tokens),
+        dtype=workload.dtype,
+        device=device,
+        num_sms=workload.num_sms,
+        spare_experts=integer("--spare-experts", workload.spare_experts, 0, most_spare),
+    )
 
 
 class Share:
     """Rank 0 of a simulated group that has run a workload once. Each step can then be repeated."""
 
     def __init__(self, workload: Workload, device: torch.device, far: bool = False) -> None:
-        ranks = integer("--share-of", workload.share_of, 2, MAX_LOCAL_RANKS)
+        config = configure(workload, device)
+        ranks = config.ranks
         self._pad_multiple = integer("--pad-multiple", workload.pad_multiple, 1, MAX_PAD_MULTIPLE)
-        config = Config(
-            rank=0,
-            ranks=ranks,
-            hidden_size=workload.hidden,
-            num_experts=integer("--experts", workload.experts, 1, MAX_EXPERTS),
-            top_k=workload.top_k,
-            max_tokens=workload.tokens,
-            dtype=workload.dtype,
-            device=device,
-            num_sms=workload.num_sms,
-        )
         inputs = [workload.inputs(rank, device) for rank in range(ranks)]
         xs, routings, probs = zip(*inputs, strict=True)
         self._group = group = SimulatedGroup(config, far)
-        # The barrier's kernels of a rank that is alone are the real ones, with nobody to wait for.
+        # The barrier's kernel of a rank that is alone is the real one, with nobody to wait for.
         self._alone = SimulatedGroup(replace(config, ranks=1))
         plans = group.plan(routings, self._pad_multiple)
         self._routing, self._tables, self.nbytes = routings[0], plans[0], group.nbytes
         payloads = group.dispatch(plans, xs, probs)
         self._y = group.combine(plans, [payload.rows for payload in payloads])[0]
-        self._payload = payloads[0]
+        self._backend, self._payload = group.backends[0], payloads[0]
         self._in_place = self._payload._replace(in_place=True)
         self._reduction = Reduction(self._payload.rows, self._y)
+        self._push = Reduction(self._payload.rows, self._y[:0])
         self.results = self._payload.rows, self._payload.row_probs, self._y
 
     def plan(self) -> None:
-        self._group.complete(0, self._group.publish(0, self._routing, self._pad_multiple))
-
-    def stage(self) -> None:
-        with self._group.rank(0, self._tables) as backend:
-            backend.movers.stage(self._tables, self._payload)
-
-    def stage_in_place(self) -> None:
-        with self._group.rank(0, self._tables) as backend:
-            backend.movers.stage(self._tables, self._in_place)
-
-    def pull(self) -> None:
-        with self._group.rank(0, self._tables) as backend:
-            backend.movers.pull(self._tables, self._payload)
-
-    def push(self) -> None:
-        with self._group.rank(0, self._tables) as backend:
-            backend.movers.push(self._tables, self._reduction)
-
-    def sum_slots(self) -> None:
-        with self._group.rank(0, self._tables) as backend:
-            backend.movers.sum_slots(self._tables, self._reduction)
+        self._group.plan_rank(0, self._routing, self._pad_multiple)
 
     def dispatch(self) -> None:
-        """Every launch of a dispatch whose peers are never late."""
-        with self._group.rank(0, self._tables) as backend, self._alone.rank(0, None) as alone:
-            alone.barrier.wait_done(Operation.DISPATCH)
-            backend.movers.stage(self._tables, self._payload)
-            alone.barrier.ready(Operation.DISPATCH, None)
-            backend.movers.pull(self._tables, self._payload)
-            alone.barrier.done()
+        """Both launches, with peers that are never late."""
+        self._meet()
+        self._backend.dispatch(Operation.DISPATCH, self._tables, self._payload)
+
+    def combine(self) -> None:
+        self._meet()
+        self._backend.combine(Operation.COMBINE, self._tables, self._reduction)
+
+    def pull(self) -> None:
+        """The mover of a dispatch from the zero-copy input, which stages only probs."""
+        self._backend.dispatch(Operation.DISPATCH, self._tables, self._in_place)
+
+    def push(self) -> None:
+        """The mover of a combine, without its sums of slots."""
+        self._backend.combine(Operation.COMBINE, self._tables, self._push)
+
+    def _meet(self) -> None:
+        self._alone.backends[0].meet(Operation.DISPATCH)
 
     def close(self) -> None:
         self._group.close()
@@ -202,7 +208,7 @@ class Share:
 def count_rounds(plan: Plan) -> int:
     """Of a plan between nodes."""
     assert plan._tables
-    return len(plan._tables.rounds)
+    return plan._tables.rounds
 
 
 @contextmanager
@@ -212,8 +218,3 @@ def statistics_off(buffer: Buffer) -> Iterator[None]:
     backend.native.keep_statistics(False)
     yield
     backend.native.keep_statistics(True)
-
-
-def delay_movers(buffer: Buffer, delay: Callable[[], None]) -> None:
-    """Inside each operation, where a fast peer could overwrite a window or read it too soon."""
-    buffer._exchange.backend.movers.before_step = lambda _: delay()

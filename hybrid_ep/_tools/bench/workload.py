@@ -94,6 +94,9 @@ class Workload:
     skewed: bool = False  # expert 0 takes half the tokens
     skew: float = 0  # the n-th most popular expert is drawn in proportion to n ** -skew
     recording: Recording | None = None
+    spare_experts: int = 0
+    min_replica_rows: int = 0
+    inner: int = 0  # of a SwiGLU expert, if there are spare experts
 
     @property
     def row_bytes(self) -> int:
@@ -119,6 +122,8 @@ class Workload:
             title += f", skew {self.skew:g}"
         if self.skewed:
             title += ", half the tokens to one expert"
+        if self.spare_experts:
+            title += f", {self.spare_experts} spare, inner size {self.inner}"
         if self.num_sms:
             title += f", within {self.num_sms} SMs"
         if self.share_of:

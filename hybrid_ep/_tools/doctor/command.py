@@ -9,14 +9,17 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import Buffer, HybridEPError, PeerTimeout, dispatch
+from ..._core.config import TRANSPORTS
 from ..._core.errors import name_ranks
 from ..._version import __version__, describe_build, has_extension
 from ..bench.cluster import Cluster
+from .network import describe_network, nccl_log
 from .stress import Stress, WrongResult
 
 HELP = "check a machine or a cluster: versions, nodes, a self-test and the links"
@@ -51,7 +54,10 @@ class Link(NamedTuple):
         )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+Findings = Iterator[tuple[str, str | Link]]  # each with its topic
+
+
+def add_test_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=30, help="of the self-test (30)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=("cuda", "cpu"), help="default: CUDA in a CUDA build")
@@ -60,31 +66,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--min-gbps", type=float, default=0, help="fail if a rank's link gives fewer GB/s"
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_test_arguments(parser)
+    parser.add_argument(
+        "--transport", choices=TRANSPORTS["cuda"], help="to test; the other is only timed (nccl)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def check_arguments(arguments: argparse.Namespace) -> None:
     for name, value in ("--seconds", arguments.seconds), ("--min-gbps", arguments.min_gbps):
         if not 0 <= value < float("inf"):
             raise ValueError(f"{name} must be 0 or more, and finite, not {value}.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_arguments(arguments)
     cluster = Cluster(arguments.device, timeout=arguments.timeout)
     report: dict[str, Any] = {"healthy": False, "rank": cluster.rank, "host": socket.gethostname()}
     try:
-        _require_gpu(arguments.device, cluster)
-        with cluster:
-            for topic, finding in _examine(arguments, cluster):
-                value = finding._asdict() if isinstance(finding, Link) else finding
-                if topic in ("Link", "Note"):
-                    report.setdefault(f"{topic.lower()}s", []).append(value)
-                else:
-                    report[topic.lower()] = value
+        require_gpu(arguments.device, cluster)
+        with nccl_log() as log, cluster:
+            for topic, finding in _visit(arguments, cluster, log):
+                line = record(report, topic, finding)
                 if cluster.rank == 0 and not arguments.json:
-                    print(f"{topic + ':':11}{finding}", flush=True)
+                    print(line, flush=True)
         report["healthy"] = True
     except RuntimeError as error:
-        # The other errors say what to do themselves.
-        advice = next((text for kind, text in _ADVICE if isinstance(error, kind)), "")
-        report["error"] = f"{error}\n{advice}".strip()
+        report["error"] = explain(error)
         if not arguments.json:
             print(
                 f"FAILED on rank {cluster.rank}, on {report['host']}: {report['error']}", flush=True
@@ -94,7 +105,23 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if report["healthy"] else 1
 
 
-def _require_gpu(asked: str | None, cluster: Cluster) -> None:
+def record(report: dict[str, Any], topic: str, finding: str | Link) -> str:
+    """Adds a finding to the report, and returns its line for people."""
+    value = finding._asdict() if isinstance(finding, Link) else finding
+    if topic in ("Link", "Note", "Network"):
+        report.setdefault(f"{topic.lower()}s", []).append(value)
+    else:
+        report[topic.lower()] = value
+    return f"{topic + ':':11}{finding}"
+
+
+def explain(error: RuntimeError) -> str:
+    # The other errors say what to do themselves.
+    advice = next((text for kind, text in _ADVICE if isinstance(error, kind)), "")
+    return f"{error}\n{advice}".strip()
+
+
+def require_gpu(asked: str | None, cluster: Cluster) -> None:
     if asked is None and cluster.device.type == "cpu" and (torch.version.cuda or has_extension()):
         raise HybridEPError(
             f"this is a CUDA build, but torch {torch.__version__} finds no GPU. Check "
@@ -103,20 +130,59 @@ def _require_gpu(asked: str | None, cluster: Cluster) -> None:
         )
 
 
-def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[str, str | Link]]:
-    on_gpu = cluster.device.type == "cuda"
-    yield "Versions", (versions := _versions(on_gpu))
+def _visit(arguments: argparse.Namespace, cluster: Cluster, log: Path | None) -> Findings:
+    yield from describe_set_up(cluster)
+    with build(arguments, cluster, arguments.transport) as buffer:
+        yield from examine(arguments, cluster, buffer, log)
+    if cluster.device.type == "cuda" and buffer.num_nodes > 1:
+        (other,) = set(TRANSPORTS["cuda"]) - {buffer.transport}
+        yield from _compare_transport(other, arguments, cluster, log)
+    yield "Verdict", "healthy"
+
+
+def describe_set_up(cluster: Cluster) -> Findings:
+    yield "Versions", _versions(cluster)
     yield "Build", describe_build()
     yield "Device", cluster.describe()["device"]
-    if not on_gpu:
+    if cluster.device.type == "cpu":
         yield "Note", "This tests the CPU back end, and says nothing of any GPU."
     if cluster.ranks_on_gpu > 1:
         yield "Note", "Ranks share a GPU, so no link between GPUs is tested or measured."
 
+
+def examine(
+    arguments: argparse.Namespace, cluster: Cluster, buffer: Buffer, log: Path | None
+) -> Findings:
+    """Collective, and straight after `build`."""
+    if found := buffer._exchange.config.members.disagreement(cluster.gather(_versions(cluster))):
+        raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
+    hosts = cluster.gather(socket.gethostname())
+    yield "Hosts", _describe_hosts(hosts)
+    yield "Nodes", _describe_nodes(buffer, arguments.ranks_per_node)
+    if buffer.num_nodes > 1:
+        yield "Network", describe_network(buffer, log)
+    # First, as the self-test slows the buffer down on purpose.
+    links = list(_measure_links(buffer, cluster, hosts))
+    for link in links:
+        yield "Link", link
+    if slow := [str(link) for link in links if link.slowest < arguments.min_gbps]:
+        raise HybridEPError(
+            f"below --min-gbps {arguments.min_gbps:g}: {'. And '.join(slow)}. Between nodes, "
+            "see whether NCCL has fallen back to sockets; within one, check "
+            "`nvidia-smi nvlink -s` on that host."
+        )
+    stress, deadline = Stress(buffer, arguments.seed), time.monotonic() + arguments.seconds
+    while not stress.burst(stop=time.monotonic() > deadline):
+        pass
+    yield "Self-test", f"{stress.operations:,} operations with random delays, all right"
+
+
+def build(arguments: argparse.Namespace, cluster: Cluster, transport: str | None) -> Buffer:
+    on_gpu = cluster.device.type == "cuda"
     tokens = min(2048, _MOST_TOKENS_OF_A_GROUP // cluster.ranks) if on_gpu else 256
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "hybrid-ep will be slow")  # it is said below
-        buffer = Buffer(
+        warnings.filterwarnings("ignore", "hybrid-ep will be slow")  # the nodes' line says it
+        return Buffer(
             cluster.group,
             hidden_size=4096 if on_gpu else 512,
             num_experts=4 * cluster.ranks,
@@ -125,35 +191,28 @@ def _examine(arguments: argparse.Namespace, cluster: Cluster) -> Iterator[tuple[
             device=cluster.device,
             ranks_per_node=arguments.ranks_per_node,
             timeout=arguments.timeout,
+            transport=transport,
         )
-    with buffer:
-        if found := buffer._exchange.config.members.disagreement(cluster.gather(versions)):
-            raise HybridEPError(f"versions differ: {found}. Install the same everywhere.")
-        hosts = cluster.gather(socket.gethostname())
-        yield "Hosts", _describe_hosts(hosts)
-        yield "Nodes", _describe_nodes(buffer, arguments.ranks_per_node)
-        # First, as the self-test slows the buffer down on purpose.
-        links = list(_measure_links(buffer, cluster, hosts))
-        for link in links:
-            yield "Link", link
-        if slow := [str(link) for link in links if link.slowest < arguments.min_gbps]:
-            raise HybridEPError(
-                f"below --min-gbps {arguments.min_gbps:g}: {'. And '.join(slow)}. Between nodes, "
-                "NCCL_DEBUG=INFO shows whether NCCL has fallen back to sockets; within one, check "
-                "`nvidia-smi nvlink -s` on that host."
-            )
-        stress, deadline = Stress(buffer, arguments.seed), time.monotonic() + arguments.seconds
-        while not stress.burst(stop=time.monotonic() > deadline):
-            pass
-        yield "Self-test", f"{stress.operations:,} operations with random delays, all right"
-    yield "Verdict", "healthy"
 
 
-def _versions(on_gpu: bool) -> str:
+def _compare_transport(
+    name: str, arguments: argparse.Namespace, cluster: Cluster, log: Path | None
+) -> Findings:
+    """A job does not need it, so its failure is no verdict."""
+    try:
+        with build(arguments, cluster, name) as buffer:
+            yield "Network", f"--transport {name} is to be had too: {describe_network(buffer, log)}"
+            *_, link = _measure_links(buffer, cluster, cluster.gather(socket.gethostname()))
+        yield "Link", link._replace(kind=f"{link.kind}, by {name}")
+    except HybridEPError as error:
+        yield "Network", f"--transport {name} is not to be had. {error}"
+
+
+def _versions(cluster: Cluster) -> str:
     versions = (
         f"hybrid-ep {__version__}, Python {platform.python_version()}, torch {torch.__version__}"
     )
-    if on_gpu:
+    if cluster.device.type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         versions += f", CUDA {torch.version.cuda}, NCCL {nccl}"
     for package, name in (

@@ -16,7 +16,6 @@ import torch
 
 from ... import Buffer, HybridEPError
 from ..._core.torch_private import spin_gpu
-from ..bench.simulated import delay_movers
 from .batch import MOST_TOP_K, Batch, make_patterns
 from .steps import STEPS, Context
 
@@ -24,6 +23,8 @@ _STEPS_A_BURST = 12
 _LIVE_PLANS = 3
 _MOST_GROWTH = 2  # times the tokens that the buffer was built for
 _LONGEST_DELAY_SECONDS = 0.003
+_MOVER_DELAYS_NS = (0, 0, 20_000, 300_000)
+_LARGEST_CHUNK_BITS = 22
 _CYCLES_A_SECOND = 1.5e9
 
 
@@ -37,11 +38,14 @@ class Stress:
         self._buffer = buffer
         self._rendezvous = buffer._exchange.rendezvous
         self._draw = random.Random(seed)  # the same on every rank
-        own = random.Random(f"{seed}/{self._rendezvous.rank}")
-        self._delay = functools.partial(_delay, own, buffer.device)
+        self._own = own = random.Random(f"{seed}/{self._rendezvous.rank}")
+        self._delay = delay = functools.partial(_delay, own, buffer.device)
         self._patterns = make_patterns(buffer)
         self._plans: deque[tuple[Batch, Callable[[], Any]]] = deque(maxlen=_LIVE_PLANS)
-        delay_movers(buffer, self._delay)
+        # Inside each operation too, where a fast peer could overwrite a window or read it too soon.
+        self._movers = buffer._exchange.backend.movers
+        # The collector cannot see through the extension, so this must not hold `self`.
+        self._movers.before_step = lambda _: delay()
 
     def burst(self, stop: bool = False) -> bool:
         """Collective. Returns whether any rank wants to stop."""
@@ -53,6 +57,9 @@ class Stress:
         if draw.random() < 0.1:
             buffer.report()
             self.operations += 1
+        # From a signal for each slice of the tokens, to one for them all.
+        chunk_bytes = 2 ** draw.randint(0, _LARGEST_CHUNK_BITS)
+        self._movers.stress(chunk_bytes, *self._own.choices(_MOVER_DELAYS_NS, k=2))
         kinds = draw.choices(STEPS, k=_STEPS_A_BURST)
         steps = [kind(self._context()) for kind in kinds]
         results = []
