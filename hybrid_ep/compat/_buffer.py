@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,18 +13,17 @@ import hybrid_ep
 from .. import HybridEPError, Plan, combine, dispatch, dispatch_quantized
 from . import _checks as checks
 from . import _ids, _scales
-from ._by_rank import ByRank, sizes_by_rank
+from ._by_rank import EXTRA_BYTES, ByRank, Request, Tokens, dispatch_request, sizes_by_rank
 from ._cache import BufferCache, Sizes, likely_device, row_bytes
 from ._checks import integer
 from ._handle import Handle, make_handle, state_of
 from ._streams import EventHandle, EventOverlap, SideStream, is_capturing
 
-Tokens = Tensor | tuple[Tensor, Tensor]
 Received = tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None]
 Hook = Callable[[], None] | None
 
 _NODE_SIZE = 8
-_EXTRA_BYTES = 256  # for a token's ids and weights; more would follow in a second exchange
+_NVFP4_PARTS = 3  # values, their blocks' scales, and each token's scale
 _TOKEN_BITS = 16  # of a low-latency row's tag; the others hold its rank
 # What a low-latency buffer is first built for. Planning slows as the tokens grow.
 _LOW_LATENCY_TOP_K = 16
@@ -69,15 +67,6 @@ def low_latency_token_bytes(hidden: int, num_experts: int) -> int:
 def low_latency_sizes(tokens: int, hidden: int, num_experts: int) -> tuple[int, int, int]:
     tokens = integer("num_max_dispatch_tokens_per_rank", tokens, 1, 2**_TOKEN_BITS)
     return tokens, integer("hidden", hidden, 1), integer("num_experts", num_experts, 1)
-
-
-class _Request(NamedTuple):
-    x: Tensor
-    scales: Tensor | None
-    in_rank: Tensor
-    per_expert: Tensor
-    ids: Tensor | None
-    weights: Tensor | None
 
 
 @dataclass(slots=True)
@@ -177,13 +166,13 @@ class Buffer:
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Tokens for each rank, node and expert, and which tokens go to which ranks. Local."""
         ids = checks.tensor("topk_idx", topk_idx, (None, None), checks.IDS)
-        local, nodes = self._check_experts(num_experts), deep_ep_nodes(self.group_size)
+        self._check_experts(num_experts)
+        nodes = deep_ep_nodes(self.group_size)
 
         def work() -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-            routes = _ids.count_routes(ids, num_experts)
-            in_rank = routes.unflatten(1, (self.group_size, local)).any(2)
-            per_node = None if nodes == 1 else _count(in_rank.unflatten(1, (nodes, -1)).any(2))
-            return _count(in_rank), per_node, _count(routes), in_rank
+            in_rank, per_expert = _ids.lay_out(ids, num_experts, self.group_size)
+            per_node = None if nodes == 1 else _ids.count(in_rank.unflatten(1, (nodes, -1)).any(2))
+            return _ids.count(in_rank), per_node, per_expert, in_rank
 
         layout, event = self._side.run(work, [ids], previous_event, async_finish)
         return *layout, event
@@ -206,18 +195,15 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tokens, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
         """The rows, their local ids and weights, each local expert's count, and the handle."""
-        values, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
-        values, scales = checks.tokens("x", values, "scales, as x=(values, scales)", scales)
+        parts = checks.parts(x, _NVFP4_PARTS)
+        values = parts[0]
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise ValueError("With a handle, dispatch takes no topk_idx or topk_weights.")
             by_rank = state_of(handle, ByRank, "Buffer.dispatch")
             by_rank.check_tokens("x", values)
             moved, event = self._side.run(
-                lambda: _pair(*by_rank.dispatch(values, {"scales": scales})),
-                [values, scales],
-                previous_event,
-                async_finish,
+                lambda: by_rank.dispatch_parts(parts)[0], parts, previous_event, async_finish
             )
             return moved, None, None, None, None, event
 
@@ -236,13 +222,13 @@ class Buffer:
                 weights = checks.tensor(
                     "topk_weights", topk_weights, ids.shape, checks.FP32, values
                 )
-        request = _Request(values, scales, in_rank, per_expert, ids, weights)
+        request = Request(parts, in_rank, per_expert, ids, weights)
         alignment = integer("expert_alignment", expert_alignment, 1)
         capacity = integer("num_worst_tokens", num_worst_tokens, 0) or None
         buffer = self._normal_buffer(request, capacity, config)
         received, event = self._side.run(
             lambda: self._dispatch(buffer, request, capacity, alignment),
-            request,
+            [*parts, *request[1:]],
             previous_event,
             async_finish,
         )
@@ -264,11 +250,7 @@ class Buffer:
         rows, weights = by_rank.check_rows("x", x), topk_weights
         if weights is not None:
             weights = by_rank.check_rows("topk_weights", weights, None, checks.FP32, rows)
-        biases = [
-            checks.tensor("bias", term, (by_rank.tokens, rows.shape[1]), checks.FLOATS, rows)
-            for term in (bias if isinstance(bias, tuple) else [bias])
-            if term is not None
-        ]
+        biases = checks.biases(bias, by_rank.tokens, rows)
 
         def work() -> tuple[Tensor, Tensor | None]:
             y = by_rank.combine(rows)
@@ -276,7 +258,7 @@ class Buffer:
                 y = sum(biases, y.float()).to(y.dtype)
             return y, None if weights is None else by_rank.combine(weights)
 
-        inputs = [rows, weights, biases, by_rank.factors]
+        inputs = [rows, weights, biases, by_rank.factors, by_rank.dropped]
         sums, event = self._side.run(work, inputs, previous_event, async_finish)
         return *sums, event
 
@@ -398,10 +380,9 @@ class Buffer:
             sent = weights.float().masked_fill(ids < 0, 0)
             _, row_weights = dispatch(sent[:, :1], plan, sent)
             assert row_weights is not None
-            # DeepEP's callers have no flag to read, so a dropped route makes the sums NaN.
-            y = combine(
-                rows.flatten(0, 1), plan, row_weights.masked_fill_(plan.overflowed, torch.nan)
-            )
+            # As in `Layout.combine`, a dropped route makes the sums NaN.
+            factors = row_weights.masked_fill_(plan.overflowed, torch.nan)
+            y = combine(rows.flatten(0, 1), plan, factors).masked_fill_(plan.overflowed, torch.nan)
             return y if out is None else out.copy_(y)
 
         inputs = [rows, ids, weights, out, plan.overflowed]
@@ -416,13 +397,15 @@ class Buffer:
         return state.combine_input
 
     def _normal_buffer(
-        self, request: _Request, capacity: int | None, config: Config | None
+        self, request: Request, capacity: int | None, config: Config | None
     ) -> hybrid_ep.Buffer:
-        x, ranks = request.x, self.group_size
+        x, ranks = request.parts[0], self.group_size
         num_sms = self.num_sms if config is None else config.num_sms
         # The worst case is every rank's tokens, so it tells all of them the same size.
         tokens = max(len(x), -(-(capacity or 0) // ranks))
-        need = sizes_by_rank(row_bytes(x) + _EXTRA_BYTES, tokens, ranks, request.ids)
+        # Values of 4 bits come back as 16.
+        width = 4 * x.shape[1] * x.itemsize if len(request.parts) == _NVFP4_PARTS else row_bytes(x)
+        need = sizes_by_rank(width + EXTRA_BYTES, tokens, ranks, request.ids)
         if capacity is not None:
             return self._normal.static(x.device, ranks, need, num_sms)
         if is_capturing(x.device):
@@ -433,39 +416,18 @@ class Buffer:
         return self._normal.exact(x.device, ranks, need, num_sms)
 
     def _dispatch(
-        self, buffer: hybrid_ep.Buffer, request: _Request, capacity: int | None, alignment: int
+        self, buffer: hybrid_ep.Buffer, request: Request, capacity: int | None, alignment: int
     ) -> Received:
-        x, scales, in_rank, per_expert, ids, weights = request
-        ranks, experts = self.group_size, len(per_expert)
-        local = experts // ranks
-        first = self.rank * local
-        bad_ids = in_rank.new_zeros(1) if ids is None else _ids.any_out_of_range(ids, experts)
-        own = torch.cat([_count(in_rank), per_expert.int(), bad_ids.int()])
-        table = self._normal.all_gather(buffer, own)
-        by_rank, counts = ByRank(buffer, in_rank, capacity, bad_ids), []
-        if capacity is None:
-            # Read now: the plan has just made the host wait, and no tokens are queued yet.
-            on_host = table.cpu()
-            _ids.raise_if_out_of_range(on_host[:, -1], experts, partial(self._normal.name, buffer))
-            totals = on_host.narrow(1, ranks + first, local).sum(0)
-            counts = [total + -total % alignment for total in totals.tolist()]
-
-        origins = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
-        # Plus one, so that the zeros of an unused row name no expert.
-        sent_ids = None if ids is None else ids.int() + 1
-        extras = {"scales": scales, "origins": origins, "ids": sent_ids, "weights": weights}
-        rows, received = by_rank.dispatch(x, extras)
-        if ids is not None:
-            local_ids = received["ids"].to(ids.dtype) - (first + 1)
-            elsewhere = (local_ids < 0) | (local_ids >= local)
-            ids = local_ids.masked_fill_(elsewhere, -1)
-            weights = None if weights is None else received["weights"].masked_fill_(elsewhere, 0)
-
-        ends = table[:, :ranks].cumsum(0, dtype=torch.int32)
-        items: tuple[object, ...] = (ends, None, None, received["origins"][:, 0], in_rank, None)
-        if deep_ep_nodes(ranks) > 1:
+        got = dispatch_request(
+            self._normal, buffer, request, rank=self.rank, capacity=capacity, alignment=alignment
+        )
+        if got.ids is not None and got.weights is not None:
+            got.weights.masked_fill_(got.ids < 0, 0)
+        ends, in_rank = got.per_rank.cumsum(0, dtype=torch.int32), request.in_rank
+        items: tuple[object, ...] = (ends, None, None, got.origins[:, 0], in_rank, None)
+        if deep_ep_nodes(self.group_size) > 1:
             items = (in_rank, *[None] * 5, ends[:, self.rank].contiguous(), *[None] * 3)
-        return _pair(rows, received), ids, weights, counts, make_handle(by_rank, *items)
+        return got.x, got.ids, got.weights, got.counts, make_handle(got.by_rank, *items)
 
     def _low_latency_buffer(
         self, device: torch.device, sizes: tuple[int, int, int], width: int, top_k: int
@@ -478,11 +440,7 @@ class Buffer:
 
     def _check_experts(self, num_experts: int) -> int:
         """Returns how many are local."""
-        if integer("num_experts", num_experts, 1) % self.group_size:
-            raise ValueError(
-                f"The {num_experts} experts are not a multiple of the {self.group_size} ranks."
-            )
-        return num_experts // self.group_size
+        return checks.local_experts(num_experts, self.group_size)
 
     def _tags(self, ids: Tensor) -> Tensor:
         """Each route's rank and token, as the bits of a prob. They are negative, so an expert's
@@ -506,11 +464,3 @@ def _hook(wanted: bool, event: EventOverlap) -> Hook:
     if not wanted:
         return None
     return (lambda: None) if event.event is None else event.current_stream_wait
-
-
-def _count(matrix: Tensor) -> Tensor:
-    return matrix.sum(0, dtype=torch.int32)
-
-
-def _pair(rows: Tensor, received: dict[str, Tensor]) -> Tokens:
-    return (rows, received["scales"]) if "scales" in received else rows

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from .. import Buffer, HybridEPError, Plan, dispatch_quantized
 from ._streams import is_capturing
 
 _NODE_SIZE = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
+# `install()` keeps its arguments in the environment, which spawned processes inherit.
+TIMEOUT, TRANSPORT = "HYBRID_EP_COMPAT_TIMEOUT", "HYBRID_EP_COMPAT_TRANSPORT"
 
 
 class Sizes(NamedTuple):
@@ -29,11 +31,23 @@ class BufferCache:
     collective, so every choice here rests on sizes that DeepEP requires ranks to share.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, ranks_per_node: int | None = None) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        ranks_per_node: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
         if text := os.environ.get(_NODE_SIZE):
             if not text.isdecimal() or int(text) < 1:
                 raise ValueError(f"{_NODE_SIZE} must be a positive integer, not {text!r}.")
             ranks_per_node = int(text)
+        if text := os.environ.get(TIMEOUT):
+            try:
+                timeout = float(text)
+            except ValueError:
+                raise ValueError(f"{TIMEOUT} must be a number of seconds, not {text!r}.") from None
+        given = {"timeout": timeout, "transport": os.environ.get(TRANSPORT) or None}
+        self._settings: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
         self._group, self._ranks_per_node = group, ranks_per_node
         self._exact: dict[tuple[torch.device, int], Buffer] = {}
         self._static: dict[tuple[torch.device, int], Buffer] = {}
@@ -49,6 +63,8 @@ class BufferCache:
             buffer = self._exact[device, experts] = self._build(
                 device, experts, need, num_sms, buffer
             )
+        if is_capturing(device):  # a barrier may be
+            self._captured.add(buffer)
         return buffer
 
     def static(
@@ -128,6 +144,7 @@ class BufferCache:
             device=device,
             num_sms=num_sms,
             ranks_per_node=self._ranks_per_node,
+            **self._settings,
         )
         if replaced is not None and replaced not in self._captured:
             self._gather_plans.pop(replaced, None)

@@ -1,5 +1,7 @@
 """Argument checks under DeepEP's names. They all come before a call's first exchange."""
 
+import math
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -33,6 +35,14 @@ def integer(name: str, value: Any, lowest: int, highest: int | None = None) -> i
         raise ValueError(f"{name} must be at least {lowest}, not {number}.")
     if highest is not None and number > highest:
         raise ValueError(f"{name} is {number:,}, past the limit of {highest:,}.")
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not 0 < (number := float(value)) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}.")
     return number
 
 
@@ -71,6 +81,31 @@ def tokens(name: str, x: Any, scales_name: str, scales: Any) -> tuple[Tensor, Te
     if checked.dtype not in FLOATS:
         raise TypeError(f"{name} is {checked.dtype}, so it needs {scales_name}.")
     return checked, None
+
+
+def parts(x: Any, most: int) -> tuple[Tensor, ...]:
+    """Tokens as a tuple: their values, and then up to `most - 1` kinds of scales."""
+    values, *scales = x if isinstance(x, tuple) and x else (x,)
+    if len(scales) >= most:
+        raise ValueError(f"x has {len(x)} parts, but may have at most {most}: values and scales.")
+    if len(scales) < 2:
+        pair = tokens("x", values, "scales, as x=(values, scales)", *scales or [None])
+        return tuple(part for part in pair if part is not None)
+    values = tensor("x[0]", values, (None, None), None)
+    shape = (len(values), None)
+    return values, *(tensor(f"x[{i}]", x[i], shape, None, values) for i in range(1, len(x)))
+
+
+def biases(bias: Any, num_tokens: int, rows: Tensor) -> list[Tensor]:
+    """A combine's, of which there may be none, one or a tuple."""
+    terms = [term for term in (bias if isinstance(bias, tuple) else [bias]) if term is not None]
+    return [tensor("bias", term, (num_tokens, rows.shape[1]), FLOATS, rows) for term in terms]
+
+
+def local_experts(num_experts: Any, ranks: int) -> int:
+    if integer("num_experts", num_experts, 1) % ranks:
+        raise ValueError(f"The {num_experts} experts are not a multiple of the {ranks} ranks.")
+    return operator.index(num_experts) // ranks
 
 
 def same(name: str, given: Any, right: int, why: str) -> None:

@@ -34,6 +34,16 @@ def count_routes(ids: Tensor, experts: int) -> Tensor:
     return spread(index, (index == ids).int(), experts)
 
 
+def lay_out(ids: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor]:
+    """Which tokens go to which ranks, and how many routes to each expert."""
+    routes = count_routes(ids, experts)
+    return routes.unflatten(1, (ranks, experts // ranks)).any(2), count(routes)
+
+
+def count(matrix: Tensor) -> Tensor:
+    return matrix.sum(0, dtype=torch.int32)
+
+
 def any_out_of_range(ids: Tensor, experts: int) -> Tensor:
     """Boolean, `[1]`."""
     return (ids.clamp(-1, experts - 1) != ids).any()[None]

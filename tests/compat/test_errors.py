@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hybrid_ep
-from hybrid_ep.compat import _cache, _hybrid
+from hybrid_ep.compat import _cache, _elastic, _hybrid
 
 from ..harness.ranks import PLACE
 from .test_install import import_deep_ep
@@ -86,6 +86,8 @@ def test_normal(me):
         ({"is_token_in_rank": None}, TypeError, "is_token_in_rank must be a tensor"),
         ({"x": X.to(torch.float8_e4m3fn)}, TypeError, "needs scales"),
         ({"x": (X, WEIGHTS[:3])}, ValueError, "scales"),
+        ({"x": (X, WEIGHTS, WEIGHTS[:3])}, ValueError, r"x\[2\] must have the shape \[4, any\]"),
+        ({"x": (X, X, X, X)}, ValueError, "x has 4 parts, but may have at most 3"),
         ({"topk_weights": WEIGHTS.half()}, TypeError, "topk_weights must be torch.float32"),
         ({"topk_idx": None}, TypeError, "topk_idx must be a tensor"),
         ({"expert_alignment": 0}, ValueError, "expert_alignment"),
@@ -139,12 +141,103 @@ def test_low_latency(me):
 
 
 @pytest.mark.ranks(2, backends=["cpu"])
+@pytest.mark.parametrize("expand", [False, True])
+def test_elastic(me, expand):
+    buffer = import_deep_ep(me).ElasticBuffer(me.group, num_max_tokens_per_rank=4, hidden=128)
+    either = (
+        ({"x": (X, X, X)}, ValueError, "x has 3 parts, but may have at most 2"),
+        ({"x": X.to(torch.float8_e4m3fn)}, TypeError, "needs scales"),
+        ({"topk_weights": WEIGHTS.half()}, TypeError, "topk_weights must be torch.float32"),
+        ({"topk_weights": WEIGHTS[:3]}, ValueError, "topk_weights must have the shape"),
+        ({"previous_event": object()}, TypeError, "previous_event must be"),
+        ({"previous_event_before_epilogue": 3}, TypeError, "before_epilogue must be"),
+        ({"defer_epilogue": True}, ValueError, "needs async_with_compute_stream"),
+        ({"handle": (None,) * 6}, TypeError, "handle must be one that"),
+    )
+    rows, _, row_weights, handle, _ = check_refusals(
+        me,
+        buffer.dispatch,
+        {"x": X, "topk_idx": IDS, "topk_weights": WEIGHTS, "num_experts": 4, "do_expand": expand},
+        *either,
+        ({"topk_idx": None}, TypeError, "topk_idx must be a tensor"),
+        ({"num_experts": None}, TypeError, "num_experts must be an integer"),
+        ({"num_experts": 5}, ValueError, "5 experts are not a multiple of the 2 ranks"),
+        ({"num_max_tokens_per_rank": 3}, ValueError, "4 tokens, past num_max_tokens_per_rank=3"),
+        ({"expert_alignment": 0}, ValueError, "expert_alignment must be at least 1"),
+        ({"num_sms": -1}, ValueError, "num_sms must be at least 0"),
+        ({"cumulative_local_expert_recv_stats": IDS[:, 0]}, ValueError, "cumulative"),
+    )
+    check_refusals(
+        me,
+        buffer.dispatch,
+        {"x": X, "handle": handle, "do_expand": expand},
+        *either,
+        ({"x": X[:3]}, ValueError, "x must have the shape"),
+        ({"topk_idx": IDS}, ValueError, "With a handle"),
+        ({"do_cpu_sync": True}, ValueError, "With a handle"),
+        ({"do_expand": not expand}, ValueError, f"must be {expand}: the handle's"),
+        ({"expert_alignment": 8}, ValueError, "expert_alignment is 8, but must be 1"),
+    )
+    y, *_ = check_refusals(
+        me,
+        buffer.combine,
+        {"x": rows, "handle": handle, "topk_weights": row_weights},
+        *either[2:],
+        ({"x": rows[1:]}, ValueError, "x must have the shape"),
+        ({"bias": X[:, :3]}, ValueError, "bias must have the shape"),
+    )
+    assert torch.equal(y, 2 * X)
+    me.patch(_elastic, "is_capturing", lambda _: True)
+    with pytest.raises(hybrid_ep.HybridEPError, match="needs do_cpu_sync=False"):
+        buffer.dispatch(X, IDS, num_experts=4, do_expand=expand)
+
+
+@pytest.mark.ranks(1, backends=["cpu"])
+def test_what_is_not_dispatch_or_combine_is_refused_by_name(me):
+    deep_ep = import_deep_ep(me)
+    buffer = deep_ep.ElasticBuffer(me.group)
+    for owner, names in (
+        (buffer, "engram_write engram_fetch pp_send pp_recv agrs_new_session all_gather"),
+        (buffer, "lb_get_redundancy_mapping lb_prefetch_weights lb_reduce_grads"),
+        (deep_ep.ElasticBuffer, "get_engram_storage_size_hint get_pp_buffer_size_hint"),
+        (deep_ep, "EngramBuffer PPBuffer BucketBuffer BufferAllocator"),
+    ):
+        for name in names.split():
+            with pytest.raises(NotImplementedError, match=f"DeepEP's {name}:"):
+                getattr(owner, name)(X)
+    for name in ("num_cpu_bytes", "lb_allocation_plan_or_num_bytes"):
+        with pytest.raises(NotImplementedError, match=name):
+            deep_ep.EPBuffer(me.group, **{name: 2**21})
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_a_route_dropped_by_a_rank_with_no_rows_is_not_silent(me):
+    deep_ep, ids = import_deep_ep(me), torch.tensor([[0, 1 if me.rank == 0 else 4]] * 4)
+    elastic, buffer = deep_ep.ElasticBuffer(me.group, None, 0, 4), deep_ep.Buffer(me.group)
+    ys = []
+    for expand in (False, True):
+        rows, *_, handle, _ = elastic.dispatch(
+            X, ids, num_experts=4, do_cpu_sync=False, do_expand=expand
+        )
+        ys.append(elastic.combine(rows, handle)[0])
+    layout, _ = lay_out(buffer, ids, 4)
+    rows, *_, handle, _ = buffer.dispatch(X, **layout, topk_idx=ids, num_worst_tokens=8)
+    ys.append(buffer.combine(rows, handle)[0])
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(X, ids, 4, 4, use_fp8=False)
+    ys.append(buffer.low_latency_combine(rows, ids, WEIGHTS, handle)[0])
+    assert all(y.isnan().all() if me.rank == 1 else y.isfinite().all() for y in ys)
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
 @pytest.mark.parametrize("bad", [4, -2, 2**32])
 def test_an_id_out_of_range_raises_on_every_rank(me, bad):
     deep_ep, wrong = import_deep_ep(me), IDS.clone()
     wrong[2, 1] = bad if me.rank == 1 else 3
     hybrid, normal = deep_ep.HybridEPBuffer(me.group, 128, 4, 2), deep_ep.Buffer(me.group)
+    elastic = deep_ep.ElasticBuffer(me.group, num_max_tokens_per_rank=4)
     for dispatch in (
+        lambda ids: elastic.dispatch(X, ids, num_experts=4),
+        lambda ids: elastic.dispatch(X, ids, num_experts=4, do_expand=True),
         lambda ids: hybrid.dispatch(X, topk_idx=ids, topk_weights=WEIGHTS),
         lambda ids: hybrid.dispatch_with_permute(hidden=X, topk_idx=ids, probs=MAP.float()),
         lambda ids: normal.dispatch(X, topk_idx=ids, **lay_out(normal, ids, 4)[0]),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 from types import ModuleType
 
@@ -21,6 +22,8 @@ ONE_MOVER = ["cpu", "cuda-tma"]  # the layer has no kernels of its own
 def forget_modules(patch):
     """Until the patch is undone, which also removes what `install()` puts in their place."""
     patch.setattr(sys, "path", sys.path.copy())
+    for name in (_cache.TIMEOUT, _cache.TRANSPORT):
+        patch.setenv(name, "")
     for name in (*MODULES, "megatron.core.transformer.moe.fused_a2a"):
         patch.setitem(sys.modules, name, None)
         del sys.modules[name]
@@ -34,7 +37,7 @@ def import_deep_ep(me):
         patch.setenv("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", str(me.size // me.nodes))
 
     def build(group, **settings):
-        buffer = hybrid_ep.Buffer(group, timeout=60, **settings)
+        buffer = hybrid_ep.Buffer(group, **{"timeout": 60} | settings)
         me.choose_mover(buffer._exchange.backend)
         me.built.append(buffer)
         return me.cleanup.enter_context(buffer)
@@ -83,8 +86,7 @@ def test_it_provides_what_callers_import_and_probe(monkeypatch):
     assert hasattr(hybrid_ep_cpp.HybridEpConfigInstance(), "topk")
     permuting = inspect.signature(deep_ep.HybridEPBuffer.dispatch_with_permute)
     assert "fuse_permute_dispatch" in permuting.parameters
-    with pytest.raises(ImportError):
-        from deep_ep import ElasticBuffer  # noqa: F401
+    assert deep_ep.EPBuffer is deep_ep.ElasticBuffer and inspect.isclass(deep_ep.EPHandle)
     assert hybrid_ep.compat.__all__ == ["install"]
 
 
@@ -116,17 +118,55 @@ def test_spawned_processes_have_it_too(tmp_path):
 import multiprocessing
 if __name__ == "__main__":
     import hybrid_ep
-    hybrid_ep.compat.install()
+    hybrid_ep.compat.install(timeout=7)
 from deep_ep.utils import EventOverlap
 import deep_ep, hybrid_ep_cpp
 
 def work():
     print(deep_ep.Buffer.__module__, hybrid_ep_cpp.HybridEpConfigInstance.topk)
+    import hybrid_ep
+    buffer = deep_ep.ElasticBuffer(None)
+    print(hybrid_ep.buffers()[0]._exchange.config.timeout)
 
 if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=work).start()
 """)
-    assert run_python(script).stdout.split() == ["hybrid_ep.compat._buffer", "0"]
+    assert run_python(script).stdout.split() == ["hybrid_ep.compat._buffer", "0", "7.0"]
+
+
+def test_importing_auto_installs_it(monkeypatch):
+    forget_modules(monkeypatch)
+    monkeypatch.delitem(sys.modules, "hybrid_ep.compat.auto", raising=False)
+    importlib.import_module("hybrid_ep.compat.auto")
+    assert sys.modules["deep_ep"].Buffer.__module__ == "hybrid_ep.compat._buffer"
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+def test_its_settings_reach_every_class_and_outlast_a_plain_call(me):
+    deep_ep = import_deep_ep(me)
+    deep_ep.ElasticBuffer(me.group, num_cpu_timeout_secs=70, num_gpu_timeout_secs=50)
+    hybrid_ep.compat.install(timeout=45, transport="gin")
+    hybrid_ep.compat.install()
+    deep_ep.ElasticBuffer(me.group, num_cpu_timeout_secs=70)
+    deep_ep.HybridEPBuffer(me.group, 128, 4, 2)
+    deep_ep.Buffer(me.group).clean_low_latency_buffer(4, 128, 4)
+    assert [built._exchange.config.timeout for built in me.built] == [70, 45, 45, 45]
+    assert [built.transport for built in me.built] == ["gloo", "gin", "gin", "gin"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"timeout": 0}, ValueError, "timeout must be positive and finite, not 0"),
+        ({"timeout": "5"}, TypeError, "timeout must be a number of seconds"),
+        ({"timeout": 5, "transport": "mpi"}, ValueError, "transport must be .* not 'mpi'"),
+    ],
+)
+def test_wrong_settings_install_nothing(monkeypatch, settings, error, message):
+    forget_modules(monkeypatch)
+    with pytest.raises(error, match=message):
+        hybrid_ep.compat.install(**settings)
+    assert "deep_ep" not in sys.modules and not os.environ[_cache.TIMEOUT]
 
 
 def test_it_never_replaces_an_imported_deep_ep(monkeypatch):

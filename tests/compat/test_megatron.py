@@ -15,6 +15,8 @@ from ..megatron.ranks import ONE_MOVER, RANKS
 
 pytestmark = pytest.mark.megatron
 
+BUFFERS = {"hybridep": "_hybrid_ep_buffer", "deepep": "_buffer", "deepepv2": "_elastic_buffer"}
+
 
 def prepare(device):
     warnings.simplefilter("ignore")
@@ -43,7 +45,7 @@ def check_against_alltoall(me, dispatcher, sequence, **settings):
     assert_close(*(train_step(me, one, sequence, micro_batches=2)[1] for one in (layer, twin)))
 
     fused = sys.modules["megatron.core.transformer.moe.fused_a2a"]
-    buffer = fused._hybrid_ep_buffer if dispatcher == "hybridep" else fused._buffer
+    buffer = getattr(fused, BUFFERS[dispatcher])
     assert type(buffer).__module__.startswith("hybrid_ep.compat")
     assert type(layer.token_dispatcher._comm_manager).__module__.startswith("megatron.core")
 
@@ -62,6 +64,18 @@ SETTINGS = {
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_same_as_alltoall(me, dispatcher, setting):
     check_against_alltoall(me, dispatcher, (12, 31, 1, 8)[me.rank], **SETTINGS[setting])
+
+
+@pytest.mark.ranks(RANKS, backends=ONE_MOVER)
+@pytest.mark.parametrize(
+    "setting", [pytest.param(s, marks=[pytest.mark.slow] * (s != "bf16")) for s in SETTINGS]
+)
+def test_deepepv2_is_the_same_as_alltoall(me, setting):
+    """It makes a new buffer when a rank has more tokens than before, so ranks' must be equal."""
+    if not hasattr(sys.modules["megatron.core.transformer.moe.fused_a2a"], BUFFERS["deepepv2"]):
+        pytest.skip("this Megatron has no deepepv2")
+    for sequence in (12, 31):
+        check_against_alltoall(me, "deepepv2", sequence, **SETTINGS[setting])
 
 
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)

@@ -120,6 +120,24 @@ def test_lopsided_routing(me, routing):
     check_round_trip(me, replace(CASE, routing=routing, form=(torch.int32,), top_k=(2,)))
 
 
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+def test_nvfp4_has_three_parts_and_comes_back_as_bf16(me):
+    """Wide, so that the rows of bf16 would not fit in the room for ids and weights."""
+    buffer, group = import_deep_ep(me).Buffer(me.group), Inputs(me, replace(CASE, hidden=1024))
+    bits = [x.view(torch.int32) for x in group.xs]
+    sent = [b[:, :128] for b in bits], [b[:, 128:144] for b in bits]
+    sent += ([x[:, :1].float() for x in group.xs],)
+    parts, ids = tuple(map(group.mine, sent)), group.mine(group.routings)
+    layout, _ = lay_out(buffer, ids, group.num_experts)
+    fresh, row_ids, *_, handle, _ = buffer.dispatch(parts, **layout, topk_idx=ids)
+    assert_same(row_ids, group.ids.double(), ids.dtype)
+    for received in (fresh, buffer.dispatch(parts, handle)[0]):
+        for rows, values in zip(received, sent, strict=True):
+            group.assert_moved(me.rank, rows, values)
+    outputs = group.random_rows()
+    group.assert_combined(me.rank, buffer.combine(group.mine(outputs), handle)[0], outputs)
+
+
 @pytest.mark.ranks(4, backends=["cpu"])
 def test_the_forms_of_several_nodes(me):
     """DeepEP's nodes have eight ranks."""

@@ -1,0 +1,1 @@
+"""Other trainers, each beside its own dispatcher."""
