@@ -39,6 +39,7 @@ class SharedBuffer:
         _refuse_capture(tokens.device)
         close_aborted()
         self.place, self.settings = place, settings
+        self.is_announced = False
         self.is_wrapped = unwrapped(group) is not group
         # Disjoint groups can share a store, and the buffers of one group always do.
         store = dist.distributed_c10d._get_process_group_store(unwrapped(group))

@@ -76,6 +76,14 @@ class _Inert:
         return 0.0
 
 
+class _TorchOnTheCpu:
+    def device(self, *_: Any) -> torch.device:
+        return _CPU
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
 def _always(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
@@ -104,6 +112,9 @@ def _device() -> None:
     _patch(torch.cuda.nvtx, range_push=nothing, range_pop=nothing, range=no_range)
     if memory := sys.modules.get("torch.accelerator.memory"):  # which older torch lacks
         _patch(memory, empty_host_cache=nothing)
+    # 0.21's builds a device from the current one's index. The class itself cannot be patched.
+    if rotary := sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding"):
+        _patch(rotary, torch=_TorchOnTheCpu())
 
 
 def _streams() -> None:

@@ -8,8 +8,10 @@ from megatron.core.transformer.moe.token_dispatcher import (
 )
 from torch import Tensor
 
+from . import _options
+from ._balance import Balancer
 from ._manager import Manager
-from ._refusals import refuse_layer
+from ._refusals import refuse_balancing, refuse_layer
 
 
 class FlexTokenDispatcher(MoEFlexTokenDispatcher):  # type: ignore[misc]
@@ -29,10 +31,6 @@ class FlexTokenDispatcher(MoEFlexTokenDispatcher):  # type: ignore[misc]
 class HybridEPTokenDispatcher(FlexTokenDispatcher):
     """Moves an MoE layer's tokens with hybrid-ep. It takes its device and sizes from its inputs."""
 
-    # Set by install().
-    _fp8_dispatch = False
-    _timeout = 600.0
-
     def __init__(
         self,
         num_local_experts: int,
@@ -42,23 +40,34 @@ class HybridEPTokenDispatcher(FlexTokenDispatcher):
     ) -> None:
         # Not the flex dispatcher's own __init__, which needs DeepEP.
         MoETokenDispatcher.__init__(self, config=config, pg_collection=pg_collection)
+        _options.take_over_balancing(config)  # if it was set after the config was made
+        self._groups = pg_collection
         self.num_local_experts = num_local_experts
         self.local_expert_indices = local_expert_indices
         # With expert tensor parallelism, flex treats each slice of an expert as an expert.
         num_experts = self.tp_size * config.num_moe_experts
         refuse_layer(config, self.tp_ep_group, num_experts)
+        # One line at start-up for each pipeline stage, however many groups it has.
+        replicas = getattr(pg_collection, "expt_dp", None)
         self._comm_manager = Manager(
             self.tp_ep_group,
             num_experts=num_experts,
             top_k=self.tp_size * config.moe_router_topk,
             config=config,
-            fp8=self._fp8_dispatch,
-            timeout=self._timeout,
+            announces=self.tp_ep_group.rank() == 0 and (replicas is None or replicas.rank() == 0),
         )
         self.cudagraph_attrs = ["_comm_manager.token_probs", "_comm_manager.routing_map"]
         if hasattr(self, "valid_cudagraph_attrs") and config.cuda_graph_impl == "local":
-            # Here 0.16.1 cannot follow a dotted name, and restores tensors without their gradient.
+            # Here 0.16 cannot follow a dotted name, and restores tensors without their gradient.
             self.cudagraph_attrs = ["_routing_map"]
+
+    def _balance(self, layer: Any) -> None:
+        """Once the layer is built, if it is to have spare experts. A lone rank needs none."""
+        spare, ranks = _options.spare_experts(self.config), self.tp_ep_group.size()
+        if spare and ranks > 1:
+            refuse_balancing(layer, ranks, spare)
+            least = _options.current.min_replica_rows
+            self._comm_manager.balance_with(Balancer(layer, self._groups, spare, least))
 
     @property
     def _routing_map(self) -> Tensor | None:

@@ -1,26 +1,32 @@
 """One layer's dispatch and combine, in the form that the flex dispatcher calls."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantization
+from megatron.core.transformer.moe.token_dispatcher import _HybridEPManager
 from torch import Tensor
 
 import hybrid_ep
 
-from . import _buffers
+from . import _buffers, _options, _reports, _transformer_engine
+from ._balance import BalancedBatch, Balancer
 from ._buffers import SharedBuffer
 
 NEEDS_CAPACITY = (
     "the host waits for the counts, unless moe_pad_expert_input_to_capacity or "
     "moe_expert_rank_capacity_factor fixes the number of rows"
 )
+WIRE_TYPES = ("moe_dispatch_fwd_dtype", "moe_combine_bwd_dtype")
+
+Fp8 = bool | Literal["blockwise", "mxfp8"]
 
 
-class Manager:
+class Manager(_HybridEPManager):  # type: ignore[misc]
     """Holds a micro-batch's plan only from dispatch to combine; autograd keeps it for backward.
 
+    It is a subclass because Megatron adds methods to its managers, and tests their class.
     Megatron's schedules read and replace `token_probs`, `routing_map` and `dispatched_probs`.
     When it finds `over_budget` set, it clears `moe_expert_rank_capacity_factor` for one step.
     The config is read at every call, because Megatron's inference changes it.
@@ -32,12 +38,13 @@ class Manager:
         num_experts: int,
         top_k: int,
         config: Any,
-        fp8: bool,
-        timeout: float,
+        announces: bool,
     ) -> None:
+        # Not the base's own __init__, which needs DeepEP.
         self._built = next(_buffers.CLOCK)
-        self._fp8 = fp8
-        self._timeout = timeout
+        self._options = _options.current
+        self._buffer_settings = self._options.for_buffer()
+        self._announces = announces
         self._group = group
         self._num_experts = num_experts
         self._top_k = top_k
@@ -46,9 +53,16 @@ class Manager:
         self._most_tokens = 0
         self._padded_rows: dict[tuple[int, float], int] = {}
         self._plan: hybrid_ep.Plan | None = None
+        self._balancer: Balancer | None = None
+        self._balanced: BalancedBatch | None = None  # held as long as the plan
+        self._fp8_backward: Fp8 = False
         self._row_bytes = 0  # of the plan's buffer
         self._left_out = 0  # tokens past the buffer's max_tokens, which the plan omits
         self.moe_expert_rank_capacity_factor = rank_capacity_factor(config)
+        self._counts_every_row = (
+            self.moe_expert_rank_capacity_factor is not None
+            and _transformer_engine.splits_on_the_host(config)
+        )
         # Made now and only ever changed in place, so that a graph's replays can set it.
         device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
         self.over_budget = torch.zeros(1, dtype=torch.bool, device=device)
@@ -56,6 +70,10 @@ class Manager:
         self.token_probs: Tensor | None = None
         self.dispatched_probs: Tensor | None = None
         self.tokens_per_expert: Tensor | None = None
+
+    def balance_with(self, balancer: Balancer) -> None:
+        self._balancer = balancer
+        self._buffer_settings["spare_experts"] = balancer.spare_experts
 
     def setup_metadata(
         self,
@@ -91,8 +109,12 @@ class Manager:
             num_experts=self._num_experts,
             device=hidden_states.device,
             num_sms=_num_sms(self._config),
-            timeout=self._timeout,
+            **self._buffer_settings,
         )
+        if self._announces and not shared.is_announced:
+            shared.is_announced = True
+            least = self._balancer.min_replica_rows if self._balancer else None
+            _reports.announce(shared.buffer, shared.settings["num_sms"], least)
         factor = self.moe_expert_rank_capacity_factor
         pads = self._config.moe_pad_expert_input_to_capacity
         self._left_out, self._row_bytes = 0, shared.row_bytes
@@ -103,6 +125,8 @@ class Manager:
         elif factor is not None and not pads:
             plan, tokens = self._rank_capacity_plan(shared, routing, factor)
             counts, self._left_out = plan.padded_tokens_per_expert, len(routing) - tokens
+            if self._counts_every_row:  # the last expert takes the unused ones, which are zeros
+                counts = torch.cat([counts[:-1], plan.num_rows - counts[:-1].sum(0, keepdim=True)])
             self.over_budget = self.over_budget.to(routing.device)
             self.over_budget |= plan.overflowed
             if self._left_out:
@@ -113,37 +137,40 @@ class Manager:
             plan = self._exact_plan(shared, routing)
             # On the CPU, where the experts read them without a second wait for the device.
             counts = torch.tensor(plan.split_sizes, dtype=torch.int64, device="cpu")
+        fp8, self._fp8_backward = _fp8_formats(self._config, self._options)
+        rows, self.dispatched_probs = hybrid_ep.dispatch(hidden_states, plan, probs, fp8=fp8)
+        self._balanced = None
+        if self._balancer and not has_capacity(self._config):
+            self._balanced = self._balancer.begin(plan, counts)
+            counts = self._balanced.own_counts
         self._plan, self.tokens_per_expert = plan, counts
-        rows, self.dispatched_probs = hybrid_ep.dispatch(hidden_states, plan, probs, fp8=self._fp8)
         return rows
 
     def combine(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         """A plain sum: the experts have applied the probs."""
         plan, self._plan = self._plan, None
         assert plan is not None, "combine came before dispatch"
-        self.routing_map = self.token_probs = self.dispatched_probs = None
-        columns = self._row_bytes // hidden_states.itemsize
+        if self._balanced:
+            hidden_states = self._balanced.before_combine(hidden_states)
+        self.routing_map = self.token_probs = self.dispatched_probs = self._balanced = None
+        columns, fp8 = self._row_bytes // hidden_states.itemsize, self._fp8_backward
         if hidden_states.shape[1] <= columns:
-            y = hybrid_ep.combine(hidden_states, plan)
+            y = hybrid_ep.combine(hidden_states, plan, fp8_backward=fp8)
         else:  # experts may return a wider type than they were given
             parts = hidden_states.split(columns, 1)
-            y = torch.cat([hybrid_ep.combine(part, plan) for part in parts], 1)
+            y = torch.cat([hybrid_ep.combine(part, plan, fp8_backward=fp8) for part in parts], 1)
         return torch.nn.functional.pad(y, (0, 0, 0, self._left_out)) if self._left_out else y
 
     def get_permuted_hidden_states_by_experts(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self._balanced and self.dispatched_probs is not None:
+            return self._balanced.split(rows, self.dispatched_probs)
         return rows, self.dispatched_probs
 
     def get_number_of_tokens_per_expert(self) -> Tensor | None:
         return self.tokens_per_expert
 
     def get_restored_hidden_states_by_experts(self, rows: Tensor) -> Tensor:
-        return rows
-
-    def wrap_layer_input(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states
-
-    def finalize_layer_output(self, output: Tensor) -> Tensor:
-        return output
+        return self._balanced.join(rows) if self._balanced else rows
 
     def _each_expert_once(self, ids: Tensor) -> Tensor:
         """Megatron's dispatchers read ids as a map, in which a token has an expert only once."""
@@ -163,7 +190,12 @@ class Manager:
         if _buffers.is_capturing(routing.device):
             raise hybrid_ep.HybridEPError(f"This MoE layer cannot be captured: {NEEDS_CAPACITY}.")
         if not has_capacity(config):
-            return shared.buffer.plan(routing, pad_multiple=_pad_multiple(config))
+            return shared.buffer.plan(
+                routing,
+                pad_multiple=_pad_multiple(config),
+                balance=self._balancer is not None,
+                min_replica_rows=self._balancer.min_replica_rows if self._balancer else 0,
+            )
         shared.reserve(top_k=self._top_k)
         plan = shared.exact_plan_and_reserve(routing, pad_multiple=_pad_multiple(config))
         if config.moe_pad_expert_input_to_capacity:
@@ -220,12 +252,26 @@ def _reads_counts_on_device(config: Any) -> bool:
 
 
 def _pad_multiple(config: Any) -> int:
-    # Where nothing needs padding, 0.21 answers 0, but 0.16.1 answers 16.
+    # Where nothing needs padding, 0.21 answers 0, but 0.16 answers 16.
     if not (config.fp8 or config.fp4 or _reads_counts_on_device(config)):
         return 1
     return max(1, int(get_align_size_for_quantization(config)))
 
 
+def _fp8_formats(config: Any, options: _options.Options) -> tuple[Fp8, Fp8]:
+    """Of the tokens, and of the output's gradient."""
+    both: Fp8 = False
+    if options.fp8 and not _transformer_engine.keeps_this_layer_in_bf16(config):
+        both = "mxfp8" if config.fp8 and config.fp8_recipe == "mxfp8" else "blockwise"
+    forward, backward = (getattr(config, setting, None) == "mxfp8" for setting in WIRE_TYPES)
+    return "mxfp8" if forward else both or options.fp8_dispatch, "mxfp8" if backward else both
+
+
 def _num_sms(config: Any) -> int | None:
-    chosen: int | None = getattr(config, "moe_flex_dispatcher_num_sms", None)
-    return chosen if chosen is not None else getattr(config, "moe_hybridep_num_sms", None)
+    for setting in ("moe_flex_dispatcher_num_sms", "moe_hybridep_num_sms"):
+        if (chosen := getattr(config, setting, None)) is not None:
+            return int(chosen)
+    overlaps = config.overlap_moe_expert_parallel_comm or (
+        config.moe_shared_expert_overlap and config.moe_shared_expert_intermediate_size
+    )
+    return _options.OVERLAP_SMS if overlaps else None

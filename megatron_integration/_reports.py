@@ -1,8 +1,10 @@
-"""Every so many training steps, one summary of all the job's reports, for its log and writers."""
+"""What the job's log gets: a line at start-up, and every so many steps a summary of all reports."""
 
 import functools
+import inspect
 import socket
 import struct
+import sys
 import weakref
 from collections import Counter
 from statistics import fmean
@@ -12,8 +14,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+import hybrid_ep
+
+from . import _options
 from ._buffers import every_buffer, unwrapped
 
+MEGATRON_LM = "megatron.training.training"
+BRIDGE = "megatron.bridge.training.train"
+_WATCHED = weakref.WeakSet[ModuleType]()
 _CAUSES = (None, "routing", "machine")
 _WORST = 3  # of the groups, the ranks and the hosts
 
@@ -29,22 +37,48 @@ class Line(NamedTuple):
     lateness: float = 0  # 0 unless it is a slow rank
     imbalance: float = 1
     host: bytes = b""
+    routing_imbalance: float = 1  # before balancing
+    could_balance: bool = False  # it has no spare experts, but has peers in its node
 
 
-_LINE = struct.Struct("3q4d64p")
+_LINE = struct.Struct("3q4d64pd?")
 
 
-def report_every(steps: int, training: ModuleType) -> None:
-    """`training` is Megatron's module with `train_step`. 0 is never."""
-    if not isinstance(training.train_step, _ReportingStep):
-        vars(training)["train_step"] = _ReportingStep(training)
-    training.train_step.every = steps
+def announce(buffer: hybrid_ep.Buffer, num_sms: int | None, min_replica_rows: int | None) -> None:
+    """`num_sms` is what the buffer was asked for."""
+    sms = "no SMs (CPU)"
+    if buffer.device.type == "cuda":
+        available = torch.cuda.get_device_properties(buffer.device).multi_processor_count
+        default = available // 3 if buffer.num_nodes * buffer.ranks_per_node > 1 else available
+        sms = f"at most {min(num_sms or default, available)} SMs"
+    balance = ""
+    if min_replica_rows is not None:
+        balance = (
+            f" A rank has {buffer.spare_experts} spare expert(s), each for at least "
+            f"{min_replica_rows:,} rows."
+        )
+    print(
+        f"hybrid-ep {hybrid_ep.__version__} moves the tokens: {buffer.num_nodes} node(s) x "
+        f"{buffer.ranks_per_node} rank(s), transport {buffer.transport}, {sms}, "
+        f"{buffer.nbytes / 1e6:,.1f} MB a rank.{balance}",
+        flush=True,
+    )
+
+
+def watch_training_loops() -> None:
+    """Those that have been imported. Importing Megatron-Bridge for a job without it is costly."""
+    if not _options.current.report_every:
+        return
+    for name in (MEGATRON_LM, BRIDGE):
+        training = sys.modules.get(name)
+        if training and hasattr(training, "train_step") and training not in _WATCHED:
+            _WATCHED.add(training)
+            vars(training)["train_step"] = _ReportingStep(training)
 
 
 class _ReportingStep:
     def __init__(self, training: ModuleType) -> None:
         functools.update_wrapper(self, training.train_step)
-        self.every = 0
         self._training, self._train_step = training, training.train_step
         # Ranks must agree on the count. A restart brings a new group, and so begins it again.
         self._steps = weakref.WeakKeyDictionary[Any, int]()
@@ -53,20 +87,27 @@ class _ReportingStep:
         result = self._train_step(*args, **kwargs)
         job = dist.group.WORLD
         self._steps[job] = steps = self._steps.get(job, 0) + 1
-        if self.every and steps >= self.every:
+        if 0 < _options.current.report_every <= steps:
             self._steps[job] = 0
             if lines := _gather(_own_line(steps)):
-                self._log(lines, steps, kwargs.get("iteration"))
+                given = inspect.signature(self._train_step).bind(*args, **kwargs).arguments
+                self._log(lines, steps, given | kwargs)
         return result
 
-    def _log(self, lines: dict[int, Line], steps: int, iteration: int | None) -> None:
+    def _log(self, lines: dict[int, Line], steps: int, arguments: dict[str, Any]) -> None:
         print(describe(lines, steps), flush=True)
+        if state := arguments.get("global_state"):  # Megatron-Bridge's
+            iteration = state.train_state.step
+            tensorboard, wandb = state.tensorboard_logger, state.wandb_logger
+        else:
+            iteration, training = arguments.get("iteration"), self._training
+            tensorboard, wandb = training.get_tensorboard_writer(), training.get_wandb_writer()
         step = None if iteration is None else iteration + 1
         numbers = {f"hybrid-ep/{name}": value for name, value in measure(lines).items()}
-        if tensorboard := self._training.get_tensorboard_writer():
+        if tensorboard:
             for name, value in numbers.items():
                 tensorboard.add_scalar(name, value, step)
-        if wandb := self._training.get_wandb_writer():
+        if wandb:
             wandb.log(numbers, step)
 
 
@@ -85,6 +126,8 @@ def _own_line(steps: int) -> Line:
             transfer=own.transfer_seconds / steps,
             lateness=(longest - own.wait_seconds) / steps * (group.rank() in report.slow_ranks),
             imbalance=report.imbalance,
+            routing_imbalance=report.routing_imbalance,
+            could_balance=not buffer.spare_experts and buffer.ranks_per_node > 1,
         )
         lines.append((longest, line))
     return max(lines)[1]._replace(dropped=dropped, host=socket.gethostname().encode())
@@ -111,6 +154,8 @@ def measure(lines: dict[int, Line]) -> dict[str, float]:
         "transfer_ms_mean": 1e3 * fmean(line.transfer for line in ranks),
         "imbalance_mean": fmean(line.imbalance for line in ranks),
         "imbalance_max": max(line.imbalance for line in ranks),
+        "routing_imbalance_mean": fmean(line.routing_imbalance for line in ranks),
+        "routing_imbalance_max": max(line.routing_imbalance for line in ranks),
         "rows_dropped": sum(line.dropped for line in ranks),
         "slow_ranks": sum(line.lateness > 0 for line in ranks),
         "groups": causes.total(),
@@ -120,11 +165,14 @@ def measure(lines: dict[int, Line]) -> dict[str, float]:
 
 
 def describe(lines: dict[int, Line], steps: int) -> str:
+    before = ""
+    if any(line.routing_imbalance > line.imbalance for line in lines.values()):
+        before = ", from {routing_imbalance_mean:.2f} before balancing"
     text = (
         "hybrid-ep over {steps} steps, in {groups} group(s): in a step, a rank waited "
         "{wait_ms_mean:,.1f} ms (at most {wait_ms_max:,.1f}) and moved rows for "
         "{transfer_ms_mean:,.1f} ms. Imbalance {imbalance_mean:.2f} (at most "
-        "{imbalance_max:.2f}). {rows_dropped:,} rows dropped."
+        "{imbalance_max:.2f})" + before + ". {rows_dropped:,} rows dropped."
     ).format(steps=steps, **measure(lines))
     waiting: dict[int, list[Line]] = {}
     for line in lines.values():
@@ -145,6 +193,11 @@ def describe(lines: dict[int, Line], steps: int) -> str:
             hosts[_host(line)] = hosts.get(_host(line), 0) + line.lateness
     lists = {"Groups that wait": groups, "Slow ranks": ranks, "Slow hosts": hosts}
     found = [f"  {title}: {_worst(seconds)}." for title, seconds in lists.items() if seconds]
+    if any(line.could_balance and _CAUSES[line.cause] == "routing" for line in lines.values()):
+        found.append(
+            f"  Ranks wait for hot experts. Try --spare-experts {_options.USUAL_SPARE_EXPERTS}, "
+            "which copies them to idle ranks."
+        )
     return "\n".join([text, *(found or ["  No rank keeps the others waiting."])])
 
 

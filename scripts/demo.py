@@ -20,11 +20,15 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--ranks", type=int, default=4, choices=(1, 2, 4, 8))
-    parser.add_argument("--fp8", action="store_true", help="also train a twin with FP8 dispatch")
+    parser.add_argument("--fp8", action="store_true", help="also train a twin with FP8 both ways")
+    parser.add_argument("--ranks-per-node", type=int, metavar="RANKS", help="make several nodes")
+    parser.add_argument("--transport", choices=("nccl", "gin", "gloo"), help="between those nodes")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error(f"--steps must be at least 1, not {options.steps}")
+    if options.ranks_per_node is not None and options.ranks_per_node < 1:
+        parser.error(f"--ranks-per-node must be at least 1, not {options.ranks_per_node}")
     if options.data:
         # Each rank opens it for itself, which a pipe would not allow.
         if not options.data.is_file() or not os.access(options.data, os.R_OK):

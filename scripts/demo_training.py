@@ -105,12 +105,13 @@ def main() -> int:
     device = torch.device("cpu") if options.cpu else take_card()[0]
     dist.init_process_group("gloo" if options.cpu else "nccl")
     parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
+    install(ranks_per_node=options.ranks_per_node, transport=options.transport)
     ours, theirs = Trainer("hybrid_ep", device), Trainer("alltoall", device)
     for layer in ours.model.decoder.layers:
         assert isinstance(layer.mlp.token_dispatcher, HybridEPTokenDispatcher)
     trainers = {"hybrid_ep": ours, "alltoall": theirs}
     if options.fp8:
-        install(fp8_dispatch=True)
+        install(fp8=True)
         trainers["with FP8"] = Trainer("hybrid_ep", device)
 
     text = open_text(options.data)
@@ -137,7 +138,9 @@ def main() -> int:
         gap = abs(ends[2] - ends[0]) / ends[0]
         follows &= gap <= FP8_TOLERANCE
         verdict = "within" if gap <= FP8_TOLERANCE else "NOT within"
-        say(f"With FP8 dispatch it is {ends[2]:.4f}: {gap:.2%} off, {verdict} {FP8_TOLERANCE:.0%}.")
+        say(
+            f"With FP8 both ways it is {ends[2]:.4f}: {gap:.2%} off, {verdict} {FP8_TOLERANCE:.0%}."
+        )
     dist.barrier()
     dist.destroy_process_group()
     return 0 if follows else 1

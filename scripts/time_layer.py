@@ -1,7 +1,8 @@
 """Times a whole Megatron MoE layer, forward and backward, with hybrid_ep and with alltoall.
 
 One card holds one rank's experts of EP8, which get as many rows as they would there. So it shows
-the permutes and the host's share beside the GEMMs, and nothing of a link.
+the permutes and the host's share beside the GEMMs, and nothing of a link. The experts are
+Transformer Engine's, and alltoall uses its fused permute.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import argparse
 import warnings
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -51,27 +53,44 @@ class GroupedExperts(nn.Module):
         return torch._grouped_mm(inner, self.down, offs=ends), None
 
 
-def make_layer(model: Model, dispatcher: str, experts: GroupedExperts, routing: Tensor) -> Any:
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+def layer_spec(config: Any) -> Any:
+    from megatron.core.models.gpt import gpt_layer_specs as specs
+
+    if not config.moe_grouped_gemm:
+        return specs.get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
+    return specs.get_gpt_layer_with_transformer_engine_spec(
+        num_experts=config.num_moe_experts, moe_grouped_gemm=True
+    )
+
+
+def make_layer(model: Model, dispatcher: str, kind: str, routing: Tensor) -> Any:
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
+    uses_te = kind != "torch"
     config = TransformerConfig(
         num_layers=1,
         hidden_size=model.hidden,
-        num_attention_heads=4,
+        ffn_hidden_size=model.inner,
+        num_attention_heads=model.hidden // 64,
         num_moe_experts=model.experts,
         moe_router_topk=TOP_K,
-        moe_ffn_hidden_size=8,  # these experts are replaced
+        moe_ffn_hidden_size=model.inner if uses_te else 8,  # torch's replace these
         moe_router_dtype="fp32",
         moe_token_dispatcher_type=dispatcher,
+        moe_grouped_gemm=uses_te,
+        moe_permute_fusion=uses_te,
+        gated_linear_unit=True,
+        activation_func=nn.functional.silu,
+        bias_activation_fusion=uses_te,
         add_bias_linear=False,
         params_dtype=torch.bfloat16,
         bf16=True,
+        **({"fp8": "e4m3", "fp8_recipe": kind} if kind == "blockwise" else {}),
     )
-    spec = get_gpt_layer_local_spec(num_experts=model.experts)
-    layer = TransformerLayer(config, spec.submodules).mlp.to(routing.device)
-    layer.experts = experts
+    layer = TransformerLayer(config, layer_spec(config).submodules).mlp.to(routing.device)
+    if not uses_te:
+        layer.experts = GroupedExperts(model, routing.device)
     layer.router.routing = lambda logits, *_, **__: (
         logits.flatten(0, 1).softmax(1) * routing,
         routing,
@@ -86,17 +105,22 @@ def even_routing(tokens: int, experts: int, device: torch.device) -> Tensor:
     return routing.scatter_(1, shuffled.view(tokens, TOP_K), True)
 
 
-def time_layers(model: Model, tokens: int, cluster: Cluster) -> dict[str, float]:
+def time_layers(model: Model, kind: str, tokens: int, cluster: Cluster) -> dict[str, float]:
     """Microseconds, by dispatcher."""
-    device = cluster.device
-    experts, routing = GroupedExperts(model, device), even_routing(tokens, model.experts, device)
-    x = torch.randn(tokens, 1, model.hidden, dtype=torch.bfloat16, device=device).requires_grad_()
-    layers = {name: make_layer(model, name, experts, routing) for name in ("hybrid_ep", "alltoall")}
-    layers["alltoall"].router.load_state_dict(layers["hybrid_ep"].router.state_dict())
+    from megatron.core.fp8_utils import get_fp8_context
+
+    routing = even_routing(tokens, model.experts, cluster.device)
+    x = torch.randn(tokens, 1, model.hidden, dtype=torch.bfloat16, device=cluster.device)
+    x.requires_grad_()
+    layers = {name: make_layer(model, name, kind, routing) for name in ("hybrid_ep", "alltoall")}
+    with torch.no_grad():
+        for ours, theirs in zip(*(layer.parameters() for layer in layers.values()), strict=True):
+            theirs.copy_(ours)
 
     def step(layer: Any) -> tuple[Tensor, ...]:
-        y = layer(x)[0]
-        return y, *torch.autograd.grad(y, (x, layer.router.weight, *experts.parameters()), x)
+        with get_fp8_context(layer.config):
+            y = layer(x)[0]
+        return y, *torch.autograd.grad(y, (x, *layer.parameters()), x)
 
     for ours, theirs in zip(*map(step, layers.values()), strict=True):
         if not (ours - theirs).abs().max() <= 0.05 * theirs.abs().max():
@@ -104,11 +128,8 @@ def time_layers(model: Model, tokens: int, cluster: Cluster) -> dict[str, float]
     return {name: cluster.time(partial(step, layer)) for name, layer in layers.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="only try the script, on a tiny model")
-    on_cpu = parser.parse_args().cpu
-    cluster = Cluster("cpu" if on_cpu else "cuda", repeats=20)
+def start_megatron(on_cpu: bool, needs_transformer_engine: bool) -> None:
+    """As a job of one rank."""
     warnings.simplefilter("ignore")  # Megatron's, of what is not installed
     if on_cpu:
         from megatron_integration import _cpu_stand_ins
@@ -116,18 +137,33 @@ def main() -> None:
         _cpu_stand_ins.apply()
     megatron_integration.install()
     from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.extensions.transformer_engine import HAVE_TE
 
+    if needs_transformer_engine and not HAVE_TE:
+        raise SystemExit('This needs Transformer Engine: pip install ".[transformer-engine]"')
     dist.init_process_group(
         "gloo" if on_cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1
     )
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    tokens = 32 if on_cpu else 4096
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="only try the script, on a tiny model")
+    parser.add_argument(
+        "--torch-experts", action="store_true", help="torch._grouped_mm, and alltoall unfused"
+    )
+    options = parser.parse_args()
+    kinds = ["torch"] if options.cpu or options.torch_experts else ["bf16", "blockwise"]
+    cluster = Cluster("cpu" if options.cpu else "cuda", repeats=20)
+    start_megatron(options.cpu, needs_transformer_engine=kinds != ["torch"])
+    tokens = 32 if options.cpu else 4096
     print(f"{cluster.describe()['device']}, {tokens} tokens, top-{TOP_K}, evenly routed.")
-    for name, model in (TINY if on_cpu else MODELS).items():
-        times = time_layers(model, tokens, cluster)
+    for (name, model), kind in product((TINY if options.cpu else MODELS).items(), kinds):
+        times = time_layers(model, kind, tokens, cluster)
         found = ", ".join(f"{dispatcher} {us / 1e3:.2f} ms" for dispatcher, us in times.items())
-        print(f"{name} ({model.experts} experts of {model.hidden} x {model.inner}): {found}")
+        print(f"{name} ({model.experts} {kind} experts of {model.hidden} x {model.inner}): {found}")
     dist.destroy_process_group()
 
 

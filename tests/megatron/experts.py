@@ -5,6 +5,8 @@ They compute in full precision, but insist on what the real ones need of rows an
 
 import torch
 
+from megatron_integration import _transformer_engine
+
 from .layers import make_layer
 
 GROUPED_TENSOR = {"moe_grouped_gemm": True, "moe_use_grouped_tensor": True}
@@ -30,7 +32,7 @@ class GroupedLinear(torch.nn.Module):
 
 
 class NoPadding:
-    """0.16.1's experts pad for themselves, which must find nothing left to do."""
+    """0.16's experts pad for themselves, which must find nothing left to do."""
 
     def __init__(self, *_, **__):
         pass
@@ -77,4 +79,5 @@ def use_grouped_experts(me, layer):
 
 def make_budgeted_layer(me, factor, **settings):
     settings |= GROUPED_TENSOR | {"moe_expert_rank_capacity_factor": factor}
+    me.patch(_transformer_engine, "splits_on_the_host", lambda _: False)  # as these experts do not
     return use_grouped_experts(me, make_layer(me, "hybrid_ep", **settings))

@@ -43,11 +43,15 @@ def make_twins(me, **settings):
     return make_layer(me, "hybrid_ep", **settings), make_layer(me, "alltoall", **settings)
 
 
-def needs_0_21():
-    from megatron.core import __version__
+def is_at_least(release):
+    from megatron.core.package_info import MAJOR, MINOR
 
-    if __version__.startswith("0.16"):
-        pytest.skip("this Megatron does not have the feature")
+    return tuple(map(int, release.split("."))) <= (MAJOR, MINOR)
+
+
+def needs(release):
+    if not is_at_least(release):
+        pytest.skip(f"Megatron has this from {release}")
 
 
 def random_tokens(me, layer, sequence, seed):

@@ -7,7 +7,7 @@ from .layers import make_config, seeded_spec
 SEQUENCE, BATCH, VOCABULARY = 12, 2, 64
 
 
-def make_model(me, dispatcher, **settings):
+def make_model(me, dispatcher, make_spec=seeded_spec, **settings):
     from megatron.core import parallel_state
     from megatron.core.enums import ModelType
     from megatron.core.models.gpt import GPTModel
@@ -16,7 +16,7 @@ def make_model(me, dispatcher, **settings):
     config = make_config(dispatcher, **defaults | settings)
     model = GPTModel(
         config,
-        seeded_spec(config),
+        make_spec(config),
         VOCABULARY,
         SEQUENCE,
         pre_process=parallel_state.is_pipeline_first_stage(),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import megatron_integration
-from megatron_integration import _buffers
+from megatron_integration import _buffers, _options
 
 from ..conftest import runner
 
@@ -59,6 +59,12 @@ def use_layout(me, **sizes):
 def use_new_buffers(me):
     """Until the end of the test, so that earlier tests have not sized them."""
     me.patch(_buffers, "_BY_GROUP", WeakKeyDictionary())
+
+
+def use_options(me, **options):
+    """Until the end of the test, which may also call `install()` itself."""
+    me.patch(_options, "current", _options.current)
+    megatron_integration.install(**options)
 
 
 @functools.cache

@@ -1,18 +1,17 @@
 """`moe_expert_rank_capacity_factor`: static plans, overflow, and outgrowing the buffer."""
 
-import functools
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-import hybrid_ep
 from megatron_integration._buffers import every_buffer
 
-from .experts import make_budgeted_layer
-from .layers import REORDERED, assert_close, make_layer, train_step
-from .ranks import ONE_MOVER, RANKS, run, use_layout, use_new_buffers  # noqa: F401
+from .experts import GROUPED_TENSOR, GroupedLinear, make_budgeted_layer, use_grouped_experts
+from .layers import REORDERED, assert_close, make_config, make_layer, train_step
+from .ranks import ONE_MOVER, RANKS, run, use_layout, use_new_buffers, use_options  # noqa: F401
 
 pytestmark = pytest.mark.megatron
 
@@ -113,9 +112,26 @@ def test_one_rank_outgrows_the_buffer(me):
     check_static_step(me, ours, theirs, sequence, rows=64 * sequence)
 
 
+@pytest.mark.ranks(RANKS, backends=["cpu"])
+def test_grouped_tensors_that_fall_back_to_a_split_get_a_count_for_every_row(me):
+    """With a stand-in for Transformer Engine beside an old cuBLASLt."""
+    module = SimpleNamespace(is_module_grouped_tensor_path_supported=lambda recipe, dtype: False)
+    modules = me.cleanup.enter_context(pytest.MonkeyPatch.context())
+    modules.setitem(sys.modules, "transformer_engine.pytorch.module", module)
+    forward = GroupedLinear.forward
+    me.patch(GroupedLinear, "forward", lambda self, x, counts: forward(self, x, counts.tolist()))
+    use_new_buffers(me)
+    make_config("hybrid_ep", **GROUPED_TENSOR)  # or skips
+    with pytest.warns(match="Install a newer cuBLASLt"):
+        ours = make_layer(me, "hybrid_ep", **GROUPED_TENSOR, moe_expert_rank_capacity_factor=20.0)
+    [(_, counts, _)], results = train_step(me, use_grouped_experts(me, ours))
+    assert counts.tolist() == [256, 768] and not any(over_budget(me, ours))
+    assert_close(results, train_step(me, make_layer(me, "alltoall"))[1], REORDERED)
+
+
 @pytest.mark.ranks("2x2", backends=["cpu"])
 def test_outgrowing_the_buffer_between_nodes(me):
-    me.patch(hybrid_ep, "Buffer", functools.partial(hybrid_ep.Buffer, ranks_per_node=2))
+    use_options(me, ranks_per_node=2)
     test_within_the_budget_as_all_ranks_outgrow_the_buffer(me, recompute=[])
     test_one_rank_outgrows_the_buffer(me)
     assert [buffer.num_nodes for _, buffer in every_buffer()] == [2]

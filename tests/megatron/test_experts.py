@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from .experts import GROUPED_TENSOR, use_grouped_experts
-from .layers import REORDERED, assert_close, make_config, make_layer, train_step
-from .ranks import ONE_MOVER, RANKS, run  # noqa: F401
+from .layers import REORDERED, assert_close, make_layer, train_step
+from .ranks import RANKS, run  # noqa: F401
 
 pytestmark = pytest.mark.megatron
 
@@ -47,47 +47,3 @@ def test_the_op_fuser_gets_blocks_of_256(me):
     [(_, counts, _)], results = train_step(me, make_layer(me, "hybrid_ep", **settings))
     assert counts.tolist() == [256, 256]
     assert_close(results, train_step(me, make_layer(me, "alltoall"))[1], REORDERED)
-
-
-def make_real_layer(me, dispatcher, **settings):
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
-    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-    from megatron.core.transformer.transformer_layer import TransformerLayer
-
-    settings |= {"moe_grouped_gemm": True, "moe_router_dtype": "fp32"}
-    config = make_config(
-        dispatcher, torch.bfloat16, hidden_size=256, moe_ffn_hidden_size=128, **settings
-    )
-    torch.manual_seed(0)
-    model_parallel_cuda_manual_seed(0)
-    spec = get_gpt_layer_with_transformer_engine_spec(num_experts=8, moe_grouped_gemm=True)
-    return TransformerLayer(config, spec.submodules).mlp.to(me.device)
-
-
-@pytest.mark.ranks(RANKS, backends=["cuda-tma"])
-@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "grouped tensor", "rank capacity"])
-def test_transformer_engines_experts(me, recipe):
-    from megatron.core.extensions.transformer_engine import HAVE_TE
-    from megatron.core.fp8_utils import get_fp8_context
-
-    if not HAVE_TE:
-        pytest.skip("needs Transformer Engine")
-    needed = {"fp8": (8, 9), "mxfp8": (10, 0)}.get(recipe, (8, 0))
-    if torch.cuda.get_device_capability() < needed:
-        pytest.skip(f"this card has no {recipe}")
-    settings, budget = RECIPES.get(recipe, ({},))[0], {}
-    if recipe == "rank capacity":
-        settings, budget = GROUPED_TENSOR, {"moe_expert_rank_capacity_factor": 4.0}
-    ours = make_real_layer(me, "hybrid_ep", **settings, **budget)
-    theirs = make_real_layer(me, "alltoall", **settings)
-    assert type(ours.experts).__name__ == "TEGroupedMLP"
-    for layer in (ours, theirs):
-        forward = layer.forward
-
-        def quantised(x, layer=layer, forward=forward):
-            with get_fp8_context(layer.config):
-                return forward(x)
-
-        layer.forward = quantised
-    assert_close(train_step(me, ours, 64)[1], train_step(me, theirs, 64)[1])
-    assert not ours.token_dispatcher._comm_manager.over_budget

@@ -14,7 +14,7 @@ import megatron_integration
 from megatron_integration import _buffers
 
 from .layers import assert_close, make_layer, make_twins, train_step
-from .ranks import ONE_MOVER, RANKS, run, use_new_buffers  # noqa: F401
+from .ranks import ONE_MOVER, RANKS, run, use_new_buffers, use_options  # noqa: F401
 
 pytestmark = pytest.mark.megatron
 
@@ -32,7 +32,7 @@ def only_buffer():
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)
 def test_a_new_model_after_a_timeout_gets_a_new_buffer(me):
     use_new_buffers(me)
-    me.patch(megatron_integration.HybridEPTokenDispatcher, "_timeout", 5)
+    use_options(me, timeout=5)
     layer = make_layer(me, "hybrid_ep")
     me.meet()
     train_step(me, layer)

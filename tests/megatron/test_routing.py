@@ -9,7 +9,7 @@ from .layers import (
     assert_close,
     make_layer,
     make_twins,
-    needs_0_21,
+    needs,
     train_step,
 )
 from .ranks import ONE_MOVER, RANKS, run, use_layout  # noqa: F401
@@ -74,7 +74,7 @@ def test_latent_tokens(me):
 
 def route_by_ids(layer):
     """As Megatron's router does with Transformer Engine: ids, but probs for every expert."""
-    needs_0_21()
+    needs("0.20")
     k = layer.config.moe_router_topk
     layer.router.register_forward_hook(lambda _, __, out: (out[0], out[0].topk(k).indices.short()))
 
@@ -82,7 +82,7 @@ def route_by_ids(layer):
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)
 @pytest.mark.parametrize(("form", "masked"), [("ids", False), ("ids", True), ("map", True)])
 def test_ids_and_padding_masks_in_the_layer(me, form, masked):
-    needs_0_21()
+    needs("0.20")
     ours, theirs = make_twins(me)
     if form == "ids":
         route_by_ids(ours)
@@ -100,7 +100,7 @@ def test_ids_and_padding_masks_in_the_layer(me, form, masked):
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)
 def test_an_expert_named_twice_counts_once(me):
     """As in replayed padding, whose ids are all 0, with probs for every expert."""
-    needs_0_21()
+    needs("0.20")
     # alltoall takes a token to have exactly top-k experts, so the map goes through ours too.
     ours, theirs = make_layer(me, "hybrid_ep"), make_layer(me, "hybrid_ep")
 

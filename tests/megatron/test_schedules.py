@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from .experts import GROUPED_TENSOR, make_budgeted_layer, use_grouped_experts
-from .layers import REORDERED, assert_close, make_layer, needs_0_21, train_step
+from .layers import REORDERED, assert_close, make_layer, needs, train_step
 from .models import make_model, step_model
 from .ranks import ONE_MOVER, RANKS, run, use_layout  # noqa: F401
 
@@ -58,7 +58,7 @@ def test_1f1b_overlap(me, kind):
         "full recompute": FULL_RECOMPUTE,
     }
     if kind == "full recompute":
-        needs_0_21()
+        needs("0.21")
     ours = make_model(me, "hybrid_ep", **settings, **only_ours.get(kind, {}))
     # Megatron's validation wants 16 bits, but only fp32 would show a small error.
     ours.config.overlap_moe_expert_parallel_comm = True
@@ -77,7 +77,7 @@ def test_1f1b_overlap(me, kind):
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)
 @pytest.mark.parametrize("budget", [False, True])
 def test_shared_expert_overlap(me, budget):
-    needs_0_21()
+    needs("0.18")
     shared = {"moe_shared_expert_intermediate_size": 32}
     overlapped = shared | {"moe_shared_expert_overlap": True}
     if budget:
@@ -134,7 +134,7 @@ def test_dp2_by_ep2(me):
 
 
 def allow_child_writers(me):
-    """0.16.1 saves from child processes, and would keep one of them for good."""
+    """0.16 saves from child processes, and would keep one of them for good."""
     name = "megatron.core.dist_checkpointing.strategies.filesystem_async"
     if importlib.util.find_spec(name):
         me.patch(multiprocessing.current_process(), "daemon", False)

@@ -1,5 +1,12 @@
 """What `install()` changes, its options, and the settings that are refused."""
 
+import argparse
+import contextlib
+import copy
+import io
+import sys
+import warnings
+
 import pytest
 import torch.distributed as dist
 
@@ -7,8 +14,8 @@ import hybrid_ep
 import megatron_integration
 from megatron_integration import _buffers
 
-from .layers import assert_close, make_config, make_layer, needs_0_21, train_step
-from .ranks import RANKS, run, use_new_buffers  # noqa: F401
+from .layers import assert_close, is_at_least, make_config, make_layer, train_step
+from .ranks import RANKS, run, use_layout, use_new_buffers, use_options  # noqa: F401
 
 pytestmark = pytest.mark.megatron
 on_the_cpu = pytest.mark.ranks(RANKS, backends=["cpu"])
@@ -33,8 +40,65 @@ def test_an_unknown_megatron_is_refused_with_the_supported_versions(me):
         setattr, moe_layer, "MoEFlexTokenDispatcher", moe_layer.MoEFlexTokenDispatcher
     )
     del moe_layer.MoEFlexTokenDispatcher
-    with pytest.raises(hybrid_ep.HybridEPError, match=r"no MoEFlexToken.* 0\.16\.1 and 0\.21"):
+    with pytest.raises(hybrid_ep.HybridEPError, match=r"no MoEFlexToken.* 0\.16 to 0\.21"):
         megatron_integration.install()
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("minor", "count"), [(21, 0), (22, 1)])
+def test_a_newer_megatron_gets_one_warning(me, minor, count):
+    from megatron.core import package_info, parallel_state
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe import moe_layer, token_dispatcher
+
+    # Megatron as it was before install(), until the end of the test.
+    me.patch(moe_layer, "MoEFlexTokenDispatcher", token_dispatcher.MoEFlexTokenDispatcher)
+    patched = [(TransformerConfig, "__post_init__"), (parallel_state, "initialize_model_parallel")]
+    patched.append((moe_layer.MoELayer, "__init__"))
+    if arguments := sys.modules.get("megatron.training.arguments"):
+        patched.append((arguments, "add_megatron_arguments"))
+    for owner, name in patched:
+        me.patch(owner, name, getattr(owner, name).__wrapped__)
+    me.patch(package_info, "MINOR", minor)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        megatron_integration.install()
+        megatron_integration.install()
+        train_step(me, make_layer(me, "hybrid_ep"))
+    assert sum("0.22 is newer than 0.21" in str(each.message) for each in caught) == count
+
+
+@on_the_cpu
+def test_what_megatron_adds_to_its_managers_reaches_ours(me):
+    from megatron.core.transformer.moe.token_dispatcher import _DispatchManager
+
+    me.patch(_DispatchManager, "a_later_addition", lambda self: self.routing_map is None, False)
+    assert make_layer(me, "hybrid_ep").token_dispatcher._comm_manager.a_later_addition()
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    "left", [{"moe_enable_deepep": True}, {"moe_flex_dispatcher_backend": "ncclep"}], ids=str
+)
+def test_another_back_end_left_in_a_recipe_is_overridden_by_name(me, left):
+    with pytest.warns(match=f"moe_token_dispatcher_type='hybrid_ep' overrides {next(iter(left))}"):
+        layer = make_layer(me, "hybrid_ep", **left)
+    assert isinstance(layer.token_dispatcher, megatron_integration.HybridEPTokenDispatcher)
+
+
+@on_the_cpu
+def test_the_parsed_arguments_name_the_back_end_that_runs(me):
+    arguments = pytest.importorskip("megatron.training.arguments")
+    parser = arguments.add_megatron_arguments(argparse.ArgumentParser())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for name, backend in (("hybrid_ep", "hybridep"), ("flex", "deepep")):
+            parsed = parser.parse_args(["--moe-token-dispatcher-type", name])
+            assert parsed.moe_token_dispatcher_type == name
+            assert parsed.moe_flex_dispatcher_backend == backend
+    with pytest.warns(match="overrides moe_enable_deepep"):
+        parsed = parser.parse_args(["--moe-token-dispatcher-type=hybrid_ep", "--moe-enable-deepep"])
+    assert not parsed.moe_enable_deepep
 
 
 def build_dispatcher(config):
@@ -48,7 +112,6 @@ def build_dispatcher(config):
 @pytest.mark.parametrize(
     ("setting", "value"),
     [
-        ("moe_virtual_expert_load_balance", True),
         ("moe_ep_invariant_combine", True),
         ("moe_megakernel_backend", "mok"),
     ],
@@ -90,9 +153,7 @@ def test_graphs_of_whole_layers_are_refused_without_a_capacity(me):
 
 @on_the_cpu
 def test_shared_expert_overlap_is_refused_where_flex_lacks_it(me):
-    from megatron.core import __version__
-
-    if not __version__.startswith("0.16"):
+    if is_at_least("0.18"):
         pytest.skip("this Megatron has it")
     settings = {"moe_shared_expert_intermediate_size": 32, "moe_shared_expert_overlap": True}
     with pytest.raises(ValueError, match="moe_shared_expert_overlap"):
@@ -103,7 +164,6 @@ def test_shared_expert_overlap_is_refused_where_flex_lacks_it(me):
 def test_sequence_packing_needs_no_padding_flag_and_no_all_reduce(me):
     from megatron.core.transformer import transformer_config
 
-    needs_0_21()
     me.patch(transformer_config, "is_te_min_version", lambda _: True)
     settings = {"sequence_packing_scheduler": "dp_balanced", "max_seqlen_per_dp_cp_rank": 64}
     sequence = (12, 31, 1, 8)[me.rank]
@@ -116,13 +176,70 @@ def test_sequence_packing_needs_no_padding_flag_and_no_all_reduce(me):
 @on_the_cpu
 def test_the_timeout_reaches_the_buffer_of_later_layers(me):
     use_new_buffers(me)
-    me.patch(megatron_integration.HybridEPTokenDispatcher, "_timeout", 600.0)
+    use_options(me)
+    train_step(me, make_layer(me, "hybrid_ep"))
+    use_layout(me, expert_model_parallel_size=RANKS, distributed_timeout_minutes=45)  # only here
     train_step(me, make_layer(me, "hybrid_ep"))
     megatron_integration.install(timeout=77)
     megatron_integration.install()
     layer = make_layer(me, "hybrid_ep")
     train_step(me, layer)
-    assert [b._exchange.config.timeout for _, b in _buffers.every_buffer()] == [600, 77]
+    assert [b._exchange.config.timeout for _, b in _buffers.every_buffer()] == [600, 2700, 77]
+
+
+@on_the_cpu
+def test_the_size_of_a_node_comes_from_the_option_or_else_the_environment(me):
+    use_new_buffers(me)
+    name = "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"
+    environment = me.cleanup.enter_context(pytest.MonkeyPatch.context())
+    environment.setenv(name, "eight")
+    with pytest.raises(ValueError, match=f"{name}.*'eight'"):
+        make_layer(me, "hybrid_ep")
+    right = train_step(me, make_layer(me, "alltoall"))[1]
+    for variable, option in (("72", None), ("2", None), ("2", 1)):
+        environment.setenv(name, variable)
+        use_options(me, ranks_per_node=option)
+        assert_close(train_step(me, make_layer(me, "hybrid_ep"))[1], right)
+    assert [buffer.ranks_per_node for _, buffer in _buffers.every_buffer()] == [4, 2, 1]
+
+
+@on_the_cpu
+def test_the_transport_reaches_the_buffer(me):
+    use_new_buffers(me)
+    use_options(me, transport="gin")
+    train_step(me, make_layer(me, "hybrid_ep"))  # one node uses none, so the CPU will do
+    assert [buffer.transport for _, buffer in _buffers.every_buffer()] == ["gin"]
+
+
+@on_the_cpu
+def test_one_rank_of_the_job_prints_one_line_at_start_up(me):
+    use_layout(me, expert_model_parallel_size=2)
+    use_new_buffers(me)
+    use_options(me, ranks_per_node=1)
+    with contextlib.redirect_stdout(output := io.StringIO()):
+        for _ in range(2):
+            train_step(me, make_layer(me, "hybrid_ep", expert_model_parallel_size=2))
+    [(_, buffer)] = _buffers.every_buffer()
+    line = (
+        f"hybrid-ep {hybrid_ep.__version__} moves the tokens: 2 node(s) x 1 rank(s), "
+        f"transport gloo, no SMs (CPU), {buffer.nbytes / 1e6:.1f} MB a rank.\n"
+    )
+    assert output.getvalue() == line * (me.rank == 0)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("overlap", ["none", "1F1B", "shared expert", "1F1B within 40"])
+def test_an_overlap_leaves_sms_to_the_gemms(me, overlap):
+    use_new_buffers(me)
+    settings = {"moe_hybridep_num_sms": 40 if "40" in overlap else None}
+    layer = make_layer(me, "hybrid_ep", moe_shared_expert_intermediate_size=32, **settings)
+    # The manager's own copy, so that the layer needs no schedule.
+    config = layer.token_dispatcher._comm_manager._config = copy.copy(layer.config)
+    config.overlap_moe_expert_parallel_comm = "1F1B" in overlap
+    config.moe_shared_expert_overlap = overlap == "shared expert"
+    train_step(me, layer)
+    [(_, buffer)] = _buffers.every_buffer()
+    assert buffer._exchange.config.num_sms == {"none": None, "1F1B within 40": 40}.get(overlap, 24)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +248,11 @@ def test_the_timeout_reaches_the_buffer_of_later_layers(me):
         ("timeout", 0, ValueError),
         ("timeout", float("nan"), ValueError),
         ("timeout", "1", TypeError),
+        ("transport", "rdma", ValueError),
+        ("fp8", "blockwise", TypeError),
+        ("fp8_dispatch", 1, TypeError),
+        ("ranks_per_node", 0, ValueError),
+        ("ranks_per_node", "8", TypeError),
         ("report_every", -1, ValueError),
         ("report_every", 1.5, TypeError),
         ("report_every", True, TypeError),
