@@ -35,4 +35,4 @@ $(VENV)/.ready: pyproject.toml scripts/set_up.py
 	touch $@
 
 clean:
-	rm -rf $(VENV) .venv-oldest .venv-newest build dist *.egg-info hybrid_ep/*.so
+	rm -rf $(VENV) .venv-oldest .venv-newest .venv-megatron build dist *.egg-info hybrid_ep/*.so

@@ -1,16 +1,17 @@
 #!/usr/bin/env bash
 # Every test, and with a GPU all that needs one. Name stages to run only those.
-#   scripts/test_all.sh [cpu] [oldest] [newest] [matrix] [sanitize] [soak] [demo] [bench]
+#   scripts/test_all.sh [cpu] [oldest] [newest] [megatron] [matrix] [gin] [sanitize] [soak] [demo]
+#                       [bench]
 # Options for pytest go in PYTEST_ADDOPTS.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 if (($# == 0)); then
   if "${PYTHON:-python3}" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
-    set -- cpu oldest newest matrix sanitize soak demo bench
+    set -- cpu oldest newest megatron matrix ${HYBRID_EP_NCCL_HOME:+gin} sanitize soak demo bench
   else
     echo "Torch finds no GPU, so only the CPU's tests run."
-    set -- cpu oldest newest
+    set -- cpu oldest newest megatron
   fi
 fi
 
@@ -20,7 +21,7 @@ test_torch() {
   "${PYTHON:-python3}" scripts/set_up.py --venv ".venv-$1" --torch "$1" &&
     "$python" -c "import torch; print('torch', torch.__version__)" &&
     PARTS=cpu PYTHON=$python scripts/test.sh -m "not gpu and (compile or not slow)" \
-      tests/operations tests/nodes/test_network.py tests/package/test_torch_private.py
+      tests/operations tests/balance tests/nodes/test_network.py tests/package/test_torch_private.py
 }
 
 failed=()
@@ -28,6 +29,7 @@ for stage; do
   case $stage in
     cpu) echo "== cpu" && PARTS=cpu scripts/test.sh -m "not gpu" ;;
     oldest | newest) echo "== $stage" && test_torch "$stage" ;;
+    megatron) scripts/test_megatron.sh ;;
     *) scripts/test_gpu.sh "$stage" ;;
   esac || failed+=("$stage")
 done

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What needs a GPU; one is enough. Runs the stages named, and by default `tests`, the quick tests.
-#   scripts/test_gpu.sh [tests] [matrix] [sanitize] [soak] [demo] [bench]
+#   scripts/test_gpu.sh [tests] [matrix] [gin] [sanitize] [soak] [demo] [bench]
 # Options for pytest go in PYTEST_ADDOPTS.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -20,6 +20,11 @@ matrix() {
   PARTS="gpu alone" scripts/test.sh -m gpu --require-gpu
 }
 
+# The tests between nodes again, on a network that reorders puts. It needs HYBRID_EP_NCCL_HOME.
+gin() {
+  PARTS="gpu alone" scripts/test.sh -m "gpu and ${GIN_TESTS:-not slow}" --require-gpu --transport gin
+}
+
 sanitize() {
   for tool in memcheck racecheck; do
     for nodes in 1 2; do
@@ -33,7 +38,7 @@ sanitize() {
 }
 
 soak() {
-  on_ranks 4 scripts/soak.py --operations 2000
+  "$python" scripts/soak.py --ranks 8 --operations 2000
 }
 
 demo() {
@@ -49,7 +54,7 @@ bench() {
 (($#)) || set -- tests
 for stage; do
   case $stage in
-    tests | matrix | sanitize | soak | demo | bench) echo "== $stage" && "$stage" ;;
+    tests | matrix | gin | sanitize | soak | demo | bench) echo "== $stage" && "$stage" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
   esac
 done
