@@ -9,10 +9,10 @@ import pytest
 import hybrid_ep
 
 ROOT = Path(hybrid_ep.__file__).parents[1]
-ADAPTERS = ("hybrid_ep.compat", "megatron_integration")
+ADAPTERS = ("hybrid_ep.compat", "hybrid_ep.transformers", "megatron_integration")
 # Private attributes that are not the core's: those of other libraries, and the dispatcher's own.
 ALLOWED = {"_get_process_group_store", "_option_string_actions", "_replace"}
-ALLOWED |= {"_comm_manager", "_fp8_dispatch", "_timeout"}
+ALLOWED |= {"_forward_pre_hooks", "_comm_manager", "_balance"}
 
 
 def is_private(name):
@@ -21,7 +21,7 @@ def is_private(name):
 
 def is_core_private(dotted):
     package, *names = dotted.split(".")
-    if package != "hybrid_ep" or not names or names[0] == "compat":
+    if package != "hybrid_ep" or not names or f"hybrid_ep.{names[0]}" in ADAPTERS:
         return False
     return names[0] not in hybrid_ep.__all__ or any(map(is_private, names))
 

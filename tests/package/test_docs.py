@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ..programs import ROOT, run_python
+from ..programs import ROOT, run_python, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 GIVEN = """
 import functools, pytest, torch, hybrid_ep
 from torch.utils.checkpoint import *
-rank, num_tokens = 0, 6
+group, rank, num_tokens = None, 0, 6
+weights = torch.eye(8, dtype=torch.bfloat16).repeat(4, 1, 1)
 buffer = hybrid_ep.Buffer(None, hidden_size=8, num_experts=4, top_k=2, max_tokens=6, device="cpu")
 x, hidden, residual = torch.randn(3, 6, 8, dtype=torch.bfloat16)
 probs, ids = torch.rand(6, 4).topk(2)
@@ -22,15 +23,16 @@ def layer(x):
 """
 # For each page with examples, what must hold after them.
 AFTERWARDS = {
+    "balance.md": "torch.testing.assert_close(y, (x * probs.sum(1, keepdim=True)).bfloat16())",
     "deepep.md": "assert deep_ep.Buffer.__module__.startswith('hybrid_ep.compat')",
     "interface.md": "assert rows.equal((hidden + residual)[ids.ravel().argsort(stable=True) // 2])",
-    "running.md": """assert report.slowest_rank is None
-with pytest.raises(hybrid_ep.HybridEPError, match="was aborted"):
+    "faults.md": """with pytest.raises(hybrid_ep.HybridEPError, match="was aborted"):
     layer(hidden)""",
+    "running.md": "assert report.slowest_rank is None and torch.equal(layer(hidden), 2 * hidden)",
     "static.md": "assert plan.num_rows == 4 * 256 and torch.equal(y, 2 * x)",
 }
-# An abort is final, so what the examples before it have left is checked first.
-BEFORE_ABORT = "assert torch.equal(layer(hidden), 2 * hidden)\n"
+# Their examples have tests of their own.
+APART = ("concepts.md", "megatron.md")
 
 
 def examples(page):
@@ -38,7 +40,7 @@ def examples(page):
 
 
 @pytest.mark.ranks(backends=["cpu", "cuda-tma"])
-def test_the_readmes_example(backend):
+def test_the_readmes_example(backend, tmp_path):
     (example,) = examples(ROOT / "README.md")
     check = f"""
 assert y.device.type == {backend.split("-")[0]!r}
@@ -46,15 +48,27 @@ right = x.tanh().float() * probs.sum(1, keepdim=True)
 torch.testing.assert_close(y, right.bfloat16())
 assert x.grad.isfinite().all() and x.grad.any()
 """
-    run_python("-c", example + check, **({"CUDA_VISIBLE_DEVICES": ""} if backend == "cpu" else {}))
+    (program := tmp_path / "example.py").write_text(example + check)
+    run_ranks(2, program, **({"CUDA_VISIBLE_DEVICES": ""} if backend == "cpu" else {}))
+
+
+def test_the_worked_example(tmp_path):
+    (example,) = examples(ROOT / "docs/concepts.md")
+    (program := tmp_path / "example.py").write_text(example + "print(y.flatten().tolist())")
+    output = run_ranks(2, program).stdout
+    assert "[101.0, 2200.0]" in output and "[33.0, 4004.0]" in output
 
 
 @pytest.mark.slow
 def test_the_manuals_examples():
-    pages = [page for page in PAGES[1:] if examples(page) and page.name != "megatron.md"]
+    pages = [page for page in PAGES[1:] if examples(page) and page.name not in APART]
     assert {page.name for page in pages} == AFTERWARDS.keys()
     parts = [part for page in pages for part in (GIVEN, *examples(page), AFTERWARDS[page.name])]
-    run_python("-c", "\n".join(BEFORE_ABORT * (".abort()" in part) + part for part in parts))
+    run_python(
+        "-c",
+        "\n".join(parts),
+        CUDA_VISIBLE_DEVICES="",
+    )
 
 
 @pytest.mark.megatron

@@ -23,9 +23,10 @@ def dense(x, router, up, down):
 
 @pytest.mark.ranks(1, 2, backends=["cpu", "cuda-tma"])
 @pytest.mark.parametrize("capacity", [None, 256])
-def test_the_layer_equals_a_dense_one(me, capacity):
+@pytest.mark.parametrize("spare", [0, 2])
+def test_the_layer_equals_a_dense_one(me, capacity, spare):
     experts = LOCAL_EXPERTS * me.size
-    buffer = me.buffer(num_experts=experts, max_tokens=TOKENS)
+    buffer = me.buffer(num_experts=experts, max_tokens=TOKENS, spare_experts=spare)
     torch.manual_seed(0)
     whole = MoELayer(buffer, HIDDEN, INNER, experts, experts, TOP_K).to(me.device, torch.bfloat16)
     xs, y_grads = torch.randn(2, me.size, TOKENS, HIDDEN).to(me.device, torch.bfloat16)

@@ -6,6 +6,8 @@ import shutil
 import sys
 
 import pytest
+import torch
+from packaging.requirements import Requirement
 
 from ..programs import ROOT, run_command, run_python
 
@@ -46,8 +48,12 @@ def install_and_run(what, tmp_path, **environment):
     """Returns pip's output, and the installed files of the extension."""
     site = tmp_path / "site"
     result = pip("install", what, "--target", site, cwd=tmp_path, PYTHONPATH="", **environment)
-    outside = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
     run_python("-c", EXAMPLE, site, **outside)
+    if torch.__version__ >= "2.9":  # which has the example's grouped GEMM
+        trained = run_python(shutil.copy(ROOT / "examples/moe_layer.py", tmp_path), **outside)
+        first, *_, last = map(float, re.findall(r"loss (\S+)", trained.stdout))
+        assert last < first / 2
     assert "hybrid-ep 0." in run_python(site / "bin" / "hybrid-ep", "--version", **outside).stdout
     return result.stdout + result.stderr, list(site.glob("hybrid_ep/_C*.so"))
 
@@ -58,6 +64,14 @@ def broken_nvcc(tmp_path):
     nvcc.write_text(f"#!{sys.executable}\nraise SystemExit('no such luck')\n")
     nvcc.chmod(0o755)
     return {"CUDA_HOME": str(nvcc.parents[1]), "HYBRID_EP_CUDA_ARCHS": "90"}
+
+
+def test_the_megatron_extra_keeps_whichever_release_is_installed():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = map(Requirement, project["optional-dependencies"]["megatron"])
+    (megatron,) = (need for need in needs if need.name == "megatron-core")
+    for installed in ("0.16.0rc0", "0.17.1", "0.19.0+5be9626", "0.21.0", "0.22.0"):
+        assert megatron.marker is None and megatron.specifier.contains(installed, prereleases=True)
 
 
 @pytest.mark.slow

@@ -2,11 +2,9 @@
 
 import ast
 import re
-from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep._core import torch_private
@@ -54,15 +52,6 @@ def test_this_torch_has_every_one():
     if not torch.backends.cuda.is_built():
         missing = [name for name in missing if not name.startswith("_C._cuda_")]
     assert missing == []
-
-
-def test_this_torch_has_nccls():
-    if dist.is_nccl_available():
-        assert {"shutdown", "_shutdown"} & set(dir(dist.ProcessGroupNCCL))
-    options = dist.ProcessGroupGloo._Options()  # NCCL's has the same base, and may not be built
-    assert options._timeout != timedelta(days=3)
-    torch_private.set_nccl_timeout(options, timedelta(days=3))
-    assert options._timeout == timedelta(days=3)
 
 
 def test_a_buffer_works_on_the_fallbacks():
