@@ -23,6 +23,10 @@ _BALANCING = (
     "Spare experts can even it out within a node: Buffer(..., spare_experts=2) and "
     "plan(..., balance=True)."
 )
+_UNUSED_BALANCING = (
+    "No replica has evened it out. See that plans have balance=True, and that min_replica_rows is "
+    "not too high. Rows move only within a node."
+)
 _MORE_BALANCING = (
     "More spare_experts, or a lower min_replica_rows, may even it out further within a node."
 )
@@ -75,7 +79,7 @@ class Report:
 
     stats: list[Stats]
     _examined: Findings | None = field(default=None, repr=False, compare=False)
-    _members: Members = field(default_factory=Members, repr=False, compare=False)
+    _config: Config | None = field(default=None, repr=False, compare=False)
 
     @property
     def slow_ranks(self) -> list[int]:
@@ -149,6 +153,10 @@ class Report:
         lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         return "\n".join([*lines, *self._verdict()])
 
+    @property
+    def _members(self) -> Members:
+        return self._config.members if self._config else Members()
+
     @cached_property
     def _findings(self) -> Findings:
         return self._examined or examine([_record(stats) for stats in self.stats])
@@ -171,11 +179,18 @@ class Report:
             return [*lines, rows]
         share = f"{found.routing_wait / (found.wait or 1):.0%} of the waiting"
         if found.cause == "routing":
-            cure = _MORE_BALANCING if is_balanced else _BALANCING
-            return [*lines, f"{rows} The rows explain {share}, so look at the routing.", cure]
+            verdict = f"The rows explain {share}, so look at the routing."
+            return [*lines, f"{rows} {verdict}", *self._advise_balancing(is_balanced)]
         where = "the slow ranks' machines" if found.slow_ranks else "the machines"
         verdict = f"The rows explain only {share}, so look at {where} and host code."
         return [*lines, f"{rows} {verdict}"]
+
+    def _advise_balancing(self, is_balanced: bool) -> list[str]:
+        if self._config is None or self._config.local_ranks == 1:
+            return []
+        if not self._config.spare_experts:
+            return [_BALANCING]
+        return [_MORE_BALANCING if is_balanced else _UNUSED_BALANCING]
 
 
 def make_report(exchange: Exchange) -> Report:
@@ -195,7 +210,7 @@ def make_report(exchange: Exchange) -> Report:
         return counters, examine(records, stats[0].calls * exchange.backend.wait_resolution)
 
     counters, findings = exchange.report(_describe, summarize)
-    return Report(read(counters), Findings(*findings), config.members)
+    return Report(read(counters), Findings(*findings), config)
 
 
 def _describe(counters: Counters, history: History) -> list[Any]:

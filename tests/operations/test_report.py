@@ -34,8 +34,8 @@ def layer(me, buffer, rows, seconds=0.0, **options):
     hybrid_ep.combine(received, plan)
 
 
-def warmed_up(me):
-    buffer = me.buffer(max_tokens=512)
+def warmed_up(me, **settings):
+    buffer = me.buffer(max_tokens=512, **settings)
     layer(me, buffer, [1] * me.size)
     buffer.reset_stats()
     me.meet()
@@ -54,6 +54,17 @@ def test_a_hot_rank_that_changes_with_every_call_is_the_routing(me):
     assert "2.88 times" in str(report) and "No rank keeps" not in str(report)
     assert report.routing_imbalance == report.imbalance and "spare_experts=2" in str(report)
     assert len({stats.rows_received for stats in report.stats}) == 1  # the totals show nothing
+
+
+@pytest.mark.ranks(2, "2x1", backends=["cpu"])
+def test_the_advice_to_balance_fits_the_buffer(me):
+    buffer = warmed_up(me, spare_experts=1)
+    for step in range(6):
+        rows = [77 if rank == step % 2 else 10 for rank in range(2)]
+        layer(me, buffer, rows, 0.003 * rows[me.rank], balance=True, min_replica_rows=100)
+    report = buffer.report()
+    assert report.cause == "routing" and "spare_experts" not in str(report)
+    assert ("min_replica_rows is not too high" in str(report)) == (me.nodes == 1)
 
 
 @pytest.mark.ranks(4, "2x2", backends=ONE_MOVER, slow=["2x2"])
