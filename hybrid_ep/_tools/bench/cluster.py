@@ -91,11 +91,6 @@ class Cluster:
             "mps": self.under_mps,
         }
 
-    def gpu(self) -> str:
-        """Equal on ranks that share one."""
-        on_gpu = self.device.type == "cuda"
-        return str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else ""
-
     def limit_sms(self, num_sms: int | None) -> int | None:
         """Ranks that run on one GPU at once must each keep within their share of its SMs."""
         if not self.under_mps:

@@ -28,28 +28,24 @@ def time_suspension(workload: Workload, cluster: Cluster) -> Section:
             cluster.gather(None)
             return free
 
-        rounds = []
+        # The driver counts for a whole GPU, whichever ranks share it.
+        rounds, held = [], nbytes * buffer._exchange.config.ranks_on_gpu
         for _ in range(_REPEATS):
             before, start = meet_and_count_free(), time.perf_counter()
             buffer.suspend()
             suspending = time.perf_counter() - start
             after, start = meet_and_count_free(), time.perf_counter()
             buffer.resume()
-            rounds.append((suspending * 1e3, (time.perf_counter() - start) * 1e3, after - before))
+            resuming = time.perf_counter() - start
+            rounds.append((suspending * 1e3, resuming * 1e3, (after - before) / held))
         is_right = torch.equal(ours.combine(rows, plan), right)
-        group = cluster.gather(
-            [is_right, cluster.gpu(), *map(statistics.median, zip(*rounds, strict=True))]
-        )
-        all_right, gpus, suspending_ms, resuming_ms, freed = zip(*group, strict=True)
+        group = cluster.gather([is_right, *map(statistics.median, zip(*rounds, strict=True))])
+        all_right, suspending_ms, resuming_ms, freed = zip(*group, strict=True)
         if not all(all_right):
             raise HybridEPError(f"{Ours.name}: its results are wrong after resuming.")
-        # The driver counts for a whole GPU, whichever ranks share it.
-        shares = [
-            gained / (nbytes * gpus.count(gpu)) for gained, gpu in zip(freed, gpus, strict=True)
-        ]
         result = Suspension(
             max(suspending_ms),
             max(resuming_ms),
-            min(shares) if cluster.device.type == "cuda" else None,
+            min(freed) if cluster.device.type == "cuda" else None,
         )
         return Section(workload, suspension=result, buffer_bytes=nbytes, nodes=buffer.num_nodes)
