@@ -79,6 +79,7 @@ def build(options: argparse.Namespace, cluster: Cluster, number: int) -> hybrid_
         cluster.group,
         hidden_size=2048 if on_gpu else 264,
         num_experts=3 * cluster.ranks,
+        spare_experts=(2, 0, 3)[number // 4],
         top_k=3,
         max_tokens=512 if on_gpu else 64,
         dtype=(torch.bfloat16, torch.float16, torch.float32)[number % 3],

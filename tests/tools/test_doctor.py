@@ -11,6 +11,7 @@ import torch
 
 from hybrid_ep._core.signature import Operation
 from hybrid_ep._cpu import rows as move
+from hybrid_ep._cpu.replicas import Pass
 from hybrid_ep._tools.cli import main
 from hybrid_ep._tools.doctor import network
 from hybrid_ep._tools.doctor.stress import Stress, WrongResult
@@ -151,6 +152,17 @@ def test_the_self_test_finds_a_missing_wait(me, wait):
     me.patch(barrier, wait, unsafely)
     stress = Stress(buffer, 0)
     with pytest.raises(WrongResult):
+        for _ in range(300):
+            stress.burst()
+
+
+@pytest.mark.ranks(3, backends=["cpu"])
+@pytest.mark.parametrize("returns", [False, True], ids=["weights", "gradients"])
+def test_the_self_test_finds_a_stale_replica(me, returns):
+    write = Pass.write
+    me.patch(Pass, "write", lambda it, chunk: it._moved.returns == returns or write(it, chunk))
+    stress = Stress(me.buffer(hidden_size=256, max_tokens=64, spare_experts=1), 0)
+    with pytest.raises(WrongResult, match="balanced layer"):
         for _ in range(300):
             stress.burst()
 

@@ -54,6 +54,10 @@ class Batch:
         self._oracle = Oracle(ids, experts, options, rank, buffer.device)
         routes = torch.arange(ids.numel(), device=buffer.device).view(ids.shape)
         self._own, self._patterns, self._top_k = routes[rank, : counts[rank]], patterns, top_k
+        own = slice(rank * experts // ranks, (rank + 1) * experts // ranks)
+        self.own_experts = torch.arange(own.start, own.stop, device=buffer.device)
+        # With nothing dropped.
+        self.routed_rows = ids[ids >= 0].bincount(minlength=experts)[own].to(buffer.device)
 
     def tokens(self, salt: int, width: int) -> Tensor:
         return self._values(self._own[:, 0], salt, width)
@@ -75,6 +79,11 @@ class Batch:
         """What combining those rows gives, with those probs for weights or with none."""
         probs = self.probs(salt) if weighted else None
         return self._oracle.combined(self.tokens(salt, width), probs)
+
+    def weights(self, experts: Tensor, salt: int, length: int, width: int) -> Tensor:
+        """`[length, width]` in fp32 for each of these experts."""
+        rows = experts[..., None] + salt + torch.arange(length, device=experts.device)
+        return self._patterns[rows % _PATTERNS, :width].float()
 
     def _values(self, routes: Tensor, salt: int, width: int) -> Tensor:
         return self._patterns[:, :width].index_select(0, (routes // self._top_k + salt) % _PATTERNS)

@@ -185,7 +185,8 @@ def build(arguments: argparse.Namespace, cluster: Cluster, transport: str | None
         return Buffer(
             cluster.group,
             hidden_size=4096 if on_gpu else 512,
-            num_experts=4 * cluster.ranks,
+            num_experts=3 * cluster.ranks,
+            spare_experts=1,
             top_k=4,
             max_tokens=max(1, tokens),
             device=cluster.device,

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import Buffer, Plan, combine, dispatch, dispatch_quantized
+from ... import Buffer, Plan, combine, dispatch, dispatch_quantized, replicate
 from ..._core.layout import BLOCK_VALUES
 from .batch import Batch
+
+_LONGEST_WEIGHTS = 64  # rows of an expert's, enough for a replica to travel in several chunks
 
 
 class Step(NamedTuple):
@@ -112,6 +114,28 @@ def weighted_combine_and_backward(c: Context) -> Step:
         return c.combined(weighted=True), spread * weights[:, None].to(rows.dtype), dots
 
     return Step(2, run, right)
+
+
+def balanced_layer(c: Context) -> Step:
+    """An expert adds its first weights to its rows, so the results do not depend on the replicas
+    that were chosen. Each row gives its block a gradient that equals the block's weights."""
+    batch, (x, _) = c.batch, c.inputs()
+    weights = batch.weights(batch.own_experts, c.salt, 1 + c.salt % _LONGEST_WEIGHTS, c.width)
+
+    def run() -> Sequence[Tensor]:
+        plan, own = c.buffer.plan(batch.ids, balance=True), weights.detach().requires_grad_()
+        blocks, counts = torch.cat([own, replicate(own, plan)]), plan.tokens_per_expert
+        added = blocks.detach()[:, 0].repeat_interleave(counts, 0, output_size=plan.num_rows)
+        y = combine(dispatch(x, plan)[0] + added.to(x.dtype), plan)
+        return y, *torch.autograd.grad(blocks, own, blocks.detach() * counts[:, None, None])
+
+    def right() -> Sequence[Tensor]:
+        y = torch.zeros_like(x)
+        for ids in batch.ids.unbind(1):
+            y += (x + batch.weights(ids, c.salt, 1, c.width)[:, 0]) * (ids[:, None] >= 0)
+        return y, weights * batch.routed_rows[:, None, None]
+
+    return Step(5, run, right)
 
 
 STEPS = (

@@ -17,7 +17,7 @@ import torch
 from ... import Buffer, HybridEPError
 from ..._core.torch_private import spin_gpu
 from .batch import MOST_TOP_K, Batch, make_patterns
-from .steps import STEPS, Context
+from .steps import STEPS, Context, balanced_layer
 
 _STEPS_A_BURST = 12
 _LIVE_PLANS = 3
@@ -41,6 +41,7 @@ class Stress:
         self._own = own = random.Random(f"{seed}/{self._rendezvous.rank}")
         self._delay = delay = functools.partial(_delay, own, buffer.device)
         self._patterns = make_patterns(buffer)
+        self._kinds = (*STEPS, balanced_layer) if buffer.spare_experts else STEPS
         self._plans: deque[tuple[Batch, Callable[[], Any]]] = deque(maxlen=_LIVE_PLANS)
         # Inside each operation too, where a fast peer could overwrite a window or read it too soon.
         self._movers = buffer._exchange.backend.movers
@@ -60,7 +61,7 @@ class Stress:
         # From a signal for each slice of the tokens, to one for them all.
         chunk_bytes = 2 ** draw.randint(0, _LARGEST_CHUNK_BITS)
         self._movers.stress(chunk_bytes, *self._own.choices(_MOVER_DELAYS_NS, k=2))
-        kinds = draw.choices(STEPS, k=_STEPS_A_BURST)
+        kinds = draw.choices(self._kinds, k=_STEPS_A_BURST)
         steps = [kind(self._context()) for kind in kinds]
         results = []
         for step in steps:
@@ -91,6 +92,8 @@ class Stress:
                 (draw.randint(1, most), round(math.exp(draw.uniform(0, math.log(most)))))
             )
             top_k = draw.randint(1, buffer.top_k if static else MOST_TOP_K)
+            if top_k == buffer.num_experts > buffer.top_k:
+                top_k -= 1  # a few tokens' ids could all be 0 or 1, and be refused as a map
             batch = Batch(draw, buffer, rank, self._patterns, tokens, top_k, static)
             make = functools.partial(buffer.plan, batch.ids, **batch.options)
             self._plans.append((batch, functools.cache(make)))
