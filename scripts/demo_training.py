@@ -19,7 +19,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 from megatron_integration import HybridEPTokenDispatcher, install
 
 BATCH = 4
@@ -102,7 +102,7 @@ def say(line: str) -> None:
 def main() -> int:
     options = parse_options()
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    device = torch.device("cpu") if options.cpu else take_card()[0]
+    device = torch.device("cpu") if options.cpu else take_gpu()
     dist.init_process_group("gloo" if options.cpu else "nccl")
     parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
     install(ranks_per_node=options.ranks_per_node, transport=options.transport)

@@ -1,6 +1,6 @@
 """Times a whole Megatron MoE layer, forward and backward, with hybrid_ep and with alltoall.
 
-One card holds one rank's experts of EP8, which get as many rows as they would there. So it shows
+One GPU holds one rank's experts of EP8, which get as many rows as they would there. So it shows
 the permutes and the host's share beside the GEMMs, and nothing of a link. The experts are
 Transformer Engine's, and alltoall uses its fused permute.
 """

@@ -5,7 +5,7 @@
 #   ... -m megatron_integration pretrain_gpt.py ... --moe-token-dispatcher-type hybrid_ep
 # It is tested with stand-ins for srun and scontrol, and has not run under a real Slurm.
 #
-# Change the cards and the time, and add your --partition and --account.
+# Change the GPUs and the time, and add your --partition and --account.
 #SBATCH --job-name=hybrid-ep
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -16,7 +16,7 @@ set -euo pipefail
 
 # Change these here, or set them in the environment.
 python=${PYTHON:-python3}    # one that has hybrid-ep
-ranks=${RANKS_PER_HOST:-gpu} # one for each card, or a number
+ranks=${RANKS_PER_HOST:-gpu} # one for each GPU, or a number
 port=${MASTER_PORT:-29500}   # free on the first node
 export NCCL_GRAPH_REGISTER=${NCCL_GRAPH_REGISTER:-0} # for CUDA graphs: see docs/static.md
 # With several networks, name the fast one in NCCL_SOCKET_IFNAME and NCCL_IB_HCA.

@@ -8,7 +8,7 @@ set -euo pipefail
 
 # Change these here, or set them in the environment.
 python=${PYTHON:-python3}    # one that has hybrid-ep
-ranks=${RANKS_PER_HOST:-gpu} # one for each card, or a number
+ranks=${RANKS_PER_HOST:-gpu} # one for each GPU, or a number
 port=${MASTER_PORT:-29500}   # free on the first host
 export NCCL_GRAPH_REGISTER=${NCCL_GRAPH_REGISTER:-0} # for CUDA graphs: see docs/static.md
 # With several networks, name the fast one in NCCL_SOCKET_IFNAME and NCCL_IB_HCA.

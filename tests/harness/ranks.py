@@ -264,7 +264,7 @@ def _serve(pipe, rank, folder, port, mps_client, world_size, device_type, prepar
     device = torch.device("cpu")
     if device_type == "cuda":
         if torch.cuda.device_count() < world_size:
-            os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # lets NCCL ranks share a card
+            os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # lets NCCL ranks share a GPU
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     # Fills new tensors with NaN, which shows up any row that is never written.

@@ -1,4 +1,4 @@
-"""What happens to a job that runs for weeks: lost and slow ranks, Ctrl-C, forks, and full cards."""
+"""What happens to a job that runs for weeks: lost and slow ranks, Ctrl-C, forks, and full GPUs."""
 
 import ctypes
 import gc

@@ -117,7 +117,7 @@ def test_the_same_bits_every_time(me):
     """At the size where a ring stage handed back early has shown up in other dispatchers."""
     tokens, hidden, repeats = (1024, 7168, 100) if me.device.type == "cuda" else (64, 512, 5)
     if me.nodes > 1:
-        repeats = 5  # the ring is the same, and ranks that share a card take seconds over each
+        repeats = 5  # the ring is the same, and ranks that share a GPU take seconds over each
     generator = torch.Generator(me.device).manual_seed(me.rank)
     draw = {"generator": generator, "device": me.device}
     buffer = me.buffer(hidden_size=hidden, num_experts=48, top_k=8, max_tokens=tokens)

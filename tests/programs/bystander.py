@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 from tests.harness import transport_on
 
 
@@ -38,7 +38,7 @@ def work(rank, path, device):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "3"}
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_NCCL_TRACE_BUFFER_SIZE": "100"}
     if device == "cuda":
-        take_card()
+        take_gpu()
     store, backend = dist.FileStore(path, -1), "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=3)
     pair, survivors = dist.new_group([0, 1]), dist.new_group([0, 2])

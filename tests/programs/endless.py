@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 from tests.harness import transport_on
 
 RANKS = 4
@@ -18,7 +18,7 @@ RANKS = 4
 def take_device(rank, device):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(RANKS)}
     if device == "cuda":
-        take_card()
+        take_gpu()
 
 
 def join(rank, store):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 
 from ..balance.checks import check_balanced, check_replicas
 from ..cases import MIXED, Case, Group, check_case
@@ -43,7 +43,7 @@ STATIC_CASES = [
 ]
 
 nodes = int(sys.argv[1])
-device, _ = take_card()
+device = take_gpu()
 dist.init_process_group("gloo")
 for backend in ("cuda-tma", "cuda-vectorized"):
     with contextlib.ExitStack() as cleanup:

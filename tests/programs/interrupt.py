@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 from tests.harness import transport_on
 
 device, nodes = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with none
 if device == "cuda":
-    take_card()
+    take_gpu()
 dist.init_process_group("gloo")
 sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
 x = torch.ones(4, 8, dtype=torch.bfloat16, device=device)

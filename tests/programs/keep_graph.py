@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 
-device, _ = take_card()
+device = take_gpu()
 dist.init_process_group("gloo")
 sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 2, "max_tokens": 4}
 buffer = hybrid_ep.Buffer(dist.group.WORLD, **sizes, ranks_per_node=1)

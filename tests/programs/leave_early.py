@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 from tests.harness import transport_on
 
 device, buffer_is, nodes = sys.argv[1:]
 if device == "cuda":
-    take_card()
+    take_gpu()
 dist.init_process_group("gloo")
 sizes = {"hidden_size": 8, "num_experts": 2, "top_k": 1, "max_tokens": 4}
 buffer = hybrid_ep.Buffer(

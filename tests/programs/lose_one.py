@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import hybrid_ep
-from hybrid_ep._tools.bench.cluster import take_card
+from hybrid_ep._tools.bench.cluster import take_gpu
 from tests.harness import transport_on
 
 FATES = ("killed", "stopped", "raises", "leaves")
@@ -24,7 +24,7 @@ FATES = ("killed", "stopped", "raises", "leaves")
 def work(rank, fate, path, device, nodes):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": "4"}
     if device == "cuda":
-        take_card()
+        take_gpu()
     # Torch's own limit would wait half an hour for a rank that could not start.
     store, timeout = dist.FileStore(path, -1), timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=4, timeout=timeout)

@@ -80,7 +80,7 @@ def main(step=forward_step, **options):
 
 datasets.is_distributed = True  # so every tensor-parallel rank reads the batch for itself
 if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
-    # Ranks share a card, which NCCL allows if it takes them for different hosts.
+    # Ranks share a GPU, which NCCL allows if it takes them for different hosts.
     os.environ |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank-{os.environ['RANK']}"}
 utils.compile_helpers = lambda: None  # the wheel has no Makefile for them
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Cluster:
         self._is_alone = self.ranks == 1  # false for one rank of several too
         self.device, self.ranks_on_gpu = torch.device("cpu"), 1
         if choose_device(device_type) == "cuda":
-            self.device, self.ranks_on_gpu = take_card()[0], _count_ranks_on_gpu()
+            self.device, self.ranks_on_gpu = take_gpu(), _count_ranks_on_gpu()
         self.under_mps = self.ranks_on_gpu > 1 and "CUDA_MPS_PIPE_DIRECTORY" in os.environ
 
     def __enter__(self) -> Cluster:
@@ -220,16 +220,16 @@ def choose_device(device_type: str | None) -> str:
     return device_type or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def take_card() -> tuple[torch.device, bool]:
-    """Selects this worker's GPU. Also returns whether workers have to share GPUs."""
+def take_gpu() -> torch.device:
+    """Selects this worker's GPU, which it shares if there are too few."""
     index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
-    if shared := _count_ranks_on_gpu() > 1:
+    if _count_ranks_on_gpu() > 1:
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index), shared
+    return torch.device("cuda", index)
 
 
 def _count_ranks_on_gpu() -> int:
