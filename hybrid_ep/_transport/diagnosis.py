@@ -88,6 +88,8 @@ class Diagnosis:
         self._is_listening = store.listen(_ABORT, time.monotonic() + config.timeout)
         self._wake = Event()
         self._thread = Thread("failure diagnosis", self._run)
+
+    def start(self) -> None:
         self._thread.start()
 
     def prompt(self) -> None:

@@ -23,6 +23,7 @@ _MESSAGE = struct.Struct("32si")  # the receiver's secret, the sender's rank
 _CREDENTIALS = struct.Struct("iII")  # struct ucred
 _MOST_SILENT = 64  # connections that are kept open at once
 _FEW = 8  # more descriptors than any one step opens and closes again
+_STARTING_SECONDS = 1.0  # for a thread whose start was interrupted, and which may yet run
 
 
 class Address(TypedDict):
@@ -71,9 +72,9 @@ class Inbox:
         return {rank: self._descriptors[rank] for rank in ranks if rank in self._descriptors}
 
     def close(self) -> None:
-        if self._thread.is_alive():
+        with contextlib.suppress(OSError):  # it was closed before
             self._stop.send(b"!")
-            self._thread.join()
+        self._thread.join(None if self._thread.is_alive() else _STARTING_SECONDS)
         for end in (self._listener, self._stop, self._stopped):
             end.close()
         while self._descriptors:

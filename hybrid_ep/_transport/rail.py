@@ -1,5 +1,6 @@
 """A rank's link to the ranks with its local rank in the other nodes."""
 
+import contextlib
 from typing import cast
 
 from torch import Tensor
@@ -29,14 +30,18 @@ class Rail:
         assert rendezvous.store is not None
         self._config, self._rendezvous = config, rendezvous
         self._diagnosis = diagnosis = Diagnosis(config, rendezvous.store.part("diagnosis"), status)
-        try:
+        # Starting a thread is a wait, which an exception may end with the thread running.
+        with contextlib.ExitStack() as undo:
+            undo.callback(diagnosis.close)
+            diagnosis.start()
             self.engine = connect(config, rendezvous, diagnosis, open_engine, handshakes)
-        except BaseException:
-            diagnosis.close()
-            raise
-        self.is_one_sided = self.engine.is_one_sided
-        self._watchdog = Watchdog(config.timeout, status, self.engine, diagnosis)
-        rendezvous.diagnose = lambda: diagnosis.verdict().ranks
+            self.is_one_sided = self.engine.is_one_sided
+            self._watchdog = Watchdog(config.timeout, status, self.engine, diagnosis)
+            undo.callback(self._watchdog.close)
+            undo.callback(diagnosis.leave)  # so that the engine is aborted, which needs no peer
+            self._watchdog.start()
+            rendezvous.diagnose = lambda: diagnosis.verdict().ranks
+            undo.pop_all()
 
     def set_registered(self, registered: bool, during: str) -> None:
         """Collective. Lets a one-sided engine put to the window, or takes it away once every rank

@@ -25,6 +25,8 @@ class Watchdog:
         self._diagnosis = diagnosis
         self._closing = Event()
         self._thread = Thread("watchdog", self._run)
+
+    def start(self) -> None:
         self._thread.start()
 
     def close(self) -> None:

@@ -167,6 +167,34 @@ def test_a_new_thread_that_takes_the_exception_holds_nobody_up(me, error):
         del threading._limbo[thread]
 
 
+@pytest.mark.ranks("2x2", backends=["cpu"])
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["once it runs", "before it runs"])
+@pytest.mark.parametrize("name", ["inbox", "failure diagnosis", "connect", "watchdog"])
+def test_an_exception_while_a_thread_starts_leaves_nothing_behind(me, name, delay):
+    """Starting one is a wait, and so a likely place for a restart's exception."""
+
+    def start_and_raise(thread):
+        if thread.name != f"hybrid_ep {name}":
+            return start(thread)
+        started.append(timer := threading.Timer(delay, start, [thread]))
+        timer.start()
+        timer.join(0.1)
+        raise SystemExit
+
+    start, started, errors = threads.Thread.start, [], []
+    me.buffer().close()
+    before = set(threading.enumerate())
+    me.patch(threading, "excepthook", errors.append)
+    me.patch(threads.Thread, "start", start_and_raise)
+    with pytest.raises(SystemExit):
+        me.buffer(timeout=NEVER)
+    started[0].join()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(20)
+        assert not thread.is_alive(), thread.name
+    assert not errors
+
+
 def test_a_wait_for_a_thread_may_be_interrupted_at_any_instruction():
     def wait_until_hit(thread, instruction):
         def trace(frame, event, argument):
