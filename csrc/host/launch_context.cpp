@@ -25,9 +25,10 @@ LaunchContext::LaunchContext(int device, int sms) : context_(device) {
   launcher_.sms = sms;
   launcher_.shared_bytes =
       context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  for (auto load : {load_barrier, load_handshake, load_plan, load_plan_internode, load_replicate,
-                    load_scatter_fp8_tma, load_scatter_fp8_vectorized, load_scatter_vectorized,
-                    load_scatter_weighted, load_sum_vectorized, load_sum_tma}) {
+  for (auto load :
+       {load_barrier, load_handshake, load_plan, load_plan_internode, load_replicate,
+        load_scatter_fp8_tma, load_scatter_fp8_vectorized, load_scatter_vectorized,
+        load_scatter_weighted, load_scatter_weighted_fp8, load_sum_vectorized, load_sum_tma}) {
     load(launcher_);
   }
   launcher_.tma = launcher_.is_hopper = load_scatter_tma(launcher_);

@@ -218,7 +218,7 @@ bool load_scatter_tma(const Launcher& launcher);
 void load_scatter_fp8_tma(const Launcher& launcher);
 void load_scatter_fp8_vectorized(const Launcher& launcher);
 void load_scatter_vectorized(const Launcher& launcher);
-void load_scatter_weighted(const Launcher& launcher);  // and the next
+void load_scatter_weighted(const Launcher& launcher);
 void load_scatter_weighted_fp8(const Launcher& launcher);
 void load_sum_tma(const Launcher& launcher);
 void load_sum_vectorized(const Launcher& launcher);

@@ -167,9 +167,6 @@ void scatter_rows_weighted(const WeightedScatterParams& params, const Launcher& 
                         workers * 32 + 32, workers * kWarpSharedBytes);
 }
 
-void load_scatter_weighted(const Launcher& launcher) {
-  load_kernels<Family>(launcher);
-  load_scatter_weighted_fp8(launcher);
-}
+void load_scatter_weighted(const Launcher& launcher) { load_kernels<Family>(launcher); }
 
 }  // namespace hybrid_ep
