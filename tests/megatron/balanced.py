@@ -174,10 +174,5 @@ def watch_replicas(me):
         rows.append(sum(made.split_sizes[len(made.split_sizes) - buffer.spare_experts :]))
         return made
 
-    def total():
-        everywhere = torch.tensor(sum(rows))
-        torch.distributed.all_reduce(everywhere, group=me.group)
-        return int(everywhere)
-
     me.patch(hybrid_ep.Buffer, "plan", watched)
-    return total
+    return lambda: sum(me.gather(sum(rows)))

@@ -174,9 +174,7 @@ def test_a_cap_on_addresses_is_named_with_what_is_needed(me):
     me.cleanup.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
     gc.collect()
     # One rank may still hold an earlier test's buffer, and all raise the same rank's error.
-    in_use = torch.tensor(psutil.Process().memory_info().vms >> 30)
-    dist.all_reduce(in_use, dist.ReduceOp.MAX, me.group)
-    cap = int(in_use) + 100
+    cap = max(me.gather(psutil.Process().memory_info().vms >> 30)) + 100
     resource.setrlimit(resource.RLIMIT_AS, (cap << 30, limits[1]))
     with pytest.raises(
         hybrid_ep.HybridEPError, match=rf"128 GiB in all, but `ulimit -v` .* {cap:,} GiB"
