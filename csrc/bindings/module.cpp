@@ -26,14 +26,27 @@ py::bytes unlocked_bytes(Call call) {
   return py::bytes(bytes);
 }
 
+// A file closes itself if an asynchronous exception keeps it from the caller. A bare descriptor
+// would hold the allocation for good.
+template <int (Memory::*kCreate)(uint64_t, size_t, bool)>
+py::object create_as_file(Memory& self, uint64_t address, size_t bytes, bool shared) {
+  const py::object file = py::module_::import("io").attr("FileIO");
+  int descriptor;
+  {
+    const py::gil_scoped_release unlocked;
+    descriptor = (self.*kCreate)(address, bytes, shared);
+  }
+  return shared ? file(descriptor) : py::none();
+}
+
 void bind_memory(py::module_& module) {
   py::class_<Memory>(module, "Memory")
       .def(py::init<int>())
       .def_property_readonly("granularity", &Memory::granularity)
       .def("reserve", &Memory::reserve, kUnlocked)
       .def("unreserve", &Memory::unreserve, kUnlocked)
-      .def("create", &Memory::create, kUnlocked)
-      .def("create_on_host", &Memory::create_on_host, kUnlocked)
+      .def("create", create_as_file<&Memory::create>)
+      .def("create_on_host", create_as_file<&Memory::create_on_host>)
       .def("attach", &Memory::attach, kUnlocked)
       .def("create_on_fabric",
            [](Memory& self, uint64_t address, size_t bytes) {

@@ -40,8 +40,13 @@ uint64_t Memory::reserve(size_t bytes) const {
   return address;
 }
 
-void Memory::unreserve(uint64_t address, size_t bytes) const {
+void Memory::unreserve(uint64_t address, size_t bytes) {
   const Context::Scope scope(context_);
+  for (auto left = mappings_.lower_bound(address);
+       left != mappings_.end() && left->first < address + bytes;) {
+    const auto [at, mapping] = *left++;
+    unmap(at, mapping.bytes);
+  }
   HYBRID_EP_DRIVER(cuMemAddressFree, address, bytes);
 }
 
@@ -106,7 +111,7 @@ void Memory::map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle ha
   CUresult status = driver().cuMemMap(address, bytes, 0, handle, 0);
   if (status != CUDA_SUCCESS) driver().cuMemRelease(handle);
   check(status, "cuMemMap");
-  handles_[address] = handle;
+  mappings_[address] = {handle, bytes};
   const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   // This is the call that fails between GPUs with no peer access.
   status = driver().cuMemSetAccess(address, bytes, &access, 1);
@@ -117,13 +122,13 @@ void Memory::map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle ha
 void Memory::unmap(uint64_t address, size_t bytes) {
   const Context::Scope scope(context_);
   HYBRID_EP_DRIVER(cuMemUnmap, address, bytes);
-  HYBRID_EP_DRIVER(cuMemRelease, handles_.extract(address).mapped());
+  HYBRID_EP_DRIVER(cuMemRelease, mappings_.extract(address).mapped().handle);
 }
 
 void Memory::move(uint64_t address, size_t bytes, uint64_t target) {
   const Context::Scope scope(context_);
   HYBRID_EP_DRIVER(cuMemUnmap, address, bytes);
-  map(target, bytes, handles_.extract(address).mapped());
+  map(target, bytes, mappings_.extract(address).mapped().handle);
 }
 
 void Memory::write(uint64_t address, const std::string& data) const {

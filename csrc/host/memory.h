@@ -16,7 +16,8 @@ class Memory {
   size_t granularity() const;
 
   uint64_t reserve(size_t bytes) const;
-  void unreserve(uint64_t address, size_t bytes) const;
+  // Also unmaps what is left there: an asynchronous exception can make the caller lose count.
+  void unreserve(uint64_t address, size_t bytes);
 
   // Maps new memory. Returns a file descriptor for peers, the caller's to close, or -1.
   int create(uint64_t address, size_t bytes, bool shared);
@@ -43,8 +44,13 @@ class Memory {
   void map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle handle);
   void copy(void* to, const void* from, size_t bytes) const;
 
-  // By address. An exported fabric handle is good only while its owner holds the allocation's.
-  std::map<uint64_t, CUmemGenericAllocationHandle> handles_;
+  struct Mapping {
+    // An exported fabric handle is good only while its owner holds this one.
+    CUmemGenericAllocationHandle handle;
+    size_t bytes;
+  };
+
+  std::map<uint64_t, Mapping> mappings_;  // by address
   Context context_;
   CUmemAllocationProp properties_{};
 };

@@ -5,6 +5,7 @@ import errno
 import math
 import mmap
 import os
+from io import FileIO
 
 import torch
 from torch import Tensor
@@ -36,16 +37,14 @@ class SharedMemory:
     def unreserve(self, address: int, nbytes: int, /) -> None:
         _libc.munmap(address, nbytes)
 
-    def create(self, address: int, nbytes: int, shared: bool, /) -> int:
+    def create(self, address: int, nbytes: int, shared: bool, /) -> FileIO | None:
         descriptor = _libc.memfd_create(b"hybrid_ep", _MFD_CLOEXEC)
         if descriptor < 0:
             raise _last_error("memfd_create")
-        try:
-            os.ftruncate(descriptor, nbytes)
+        with FileIO(descriptor, "r+") as file:
+            file.truncate(nbytes)
             self.attach(address, nbytes, descriptor)
-            return os.dup(descriptor) if shared else -1
-        finally:
-            os.close(descriptor)
+            return FileIO(os.dup(descriptor)) if shared else None
 
     def attach(self, address: int, nbytes: int, descriptor: int, /) -> None:
         access = mmap.PROT_READ | mmap.PROT_WRITE

@@ -9,6 +9,7 @@ import platform
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from io import FileIO
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -358,7 +359,7 @@ def _starting_on(device: torch.device) -> Iterator[None]:
 
 
 class _Memory(_C.Memory):
-    def create(self, address: int, nbytes: int, shared: bool, /) -> int:
+    def create(self, address: int, nbytes: int, shared: bool, /) -> FileIO | None:
         return _making_room(super().create, address, nbytes, shared)
 
     def create_on_fabric(self, address: int, nbytes: int, /) -> bytes:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 from dataclasses import dataclass, field
+from io import FileIO
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,7 +21,7 @@ class Memory(Protocol):
     def granularity(self) -> int: ...
     def reserve(self, nbytes: int, /) -> int: ...
     def unreserve(self, address: int, nbytes: int, /) -> None: ...
-    def create(self, address: int, nbytes: int, shared: bool, /) -> int: ...
+    def create(self, address: int, nbytes: int, shared: bool, /) -> FileIO | None: ...
     def attach(self, address: int, nbytes: int, descriptor: int, /) -> None: ...
     def create_on_fabric(self, address: int, nbytes: int, /) -> bytes: ...
     def attach_from_fabric(self, address: int, nbytes: int, handle: bytes, /) -> None: ...
@@ -132,11 +133,11 @@ class Sharing:
             handle = self.memory.create_on_fabric(self.addresses[rank], self.nbytes)
             self.mapped.append(rank)
             return handle.hex()
-        self._descriptor = self.memory.create(self.addresses[rank], self.nbytes, shared)
+        file = self.memory.create(self.addresses[rank], self.nbytes, shared)
         self.mapped.append(rank)
-        if not shared:
+        if file is None:
             return None
-        self._descriptors.callback(os.close, self._descriptor)
+        self._descriptor = self._descriptors.enter_context(file).fileno()
         self._inbox = self._descriptors.enter_context(contextlib.closing(file_descriptors.Inbox()))
         return self._inbox.address
 

@@ -12,11 +12,12 @@ import torch
 
 import hybrid_ep
 from hybrid_ep import HybridEPError, PeerTimeout
+from hybrid_ep._protocol.backend import find_backend
 from hybrid_ep._transport import threads
 
 from ..cases import MIXED, Case, Group, check_case
 from ..harness.ranks import PLACE
-from .test_failures import assert_final
+from .test_failures import assert_final, plan_on_all
 from .test_faults import held
 
 ONE_MOVER = ["cpu", "cuda-tma"]
@@ -138,7 +139,7 @@ def restart_once_waiting(me):
 def test_an_asynchronous_exception_ends_a_wait_and_frees_the_device(me, waiting_in):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=NEVER)
     calls = {"plan": lambda: group.plan(me, buffer), "report": buffer.report, "Buffer": me.buffer}
-    group.plan(me, buffer)  # a kernel's first launch would wait for the device, outside Python
+    plan_on_all(me, group, buffer)  # a first launch would wait for the device, outside Python
     if me.rank == 0:
         restart_once_waiting(me)
         with pytest.raises(Restart):
@@ -193,6 +194,32 @@ def test_an_exception_while_a_thread_starts_leaves_nothing_behind(me, name, dela
         thread.join(20)
         assert not thread.is_alive(), thread.name
     assert not errors
+
+
+@pytest.mark.ranks(2, backends=ONE_MOVER)
+@pytest.mark.parametrize("call", ["create", "attach"])
+@pytest.mark.parametrize("earlier", [0, 1], ids=["finding nodes", "the window"])
+def test_an_exception_just_after_memory_is_mapped_leaves_nothing_behind(me, call, earlier):
+    """The driver takes milliseconds, and a restart's exception comes as soon as it returns."""
+
+    class Interrupted:
+        def __getattr__(self, name):
+            return map_and_raise if name == call else getattr(memory, name)
+
+    def map_and_raise(*arguments):
+        results = [getattr(memory, call)(*arguments)]
+        if next(calls) == earlier:
+            results.clear()
+            raise Restart
+        return results[0]
+
+    me.buffer().close()
+    backend_type, calls, before = find_backend(me.device), itertools.count(), held()
+    memory = backend_type.open_memory(me.device)
+    me.patch(backend_type, "open_memory", staticmethod(lambda _: Interrupted()))
+    with pytest.raises((Restart, PeerTimeout)):
+        me.buffer()
+    assert held() <= before
 
 
 def test_a_wait_for_a_thread_may_be_interrupted_at_any_instruction():

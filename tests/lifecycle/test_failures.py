@@ -22,6 +22,13 @@ def assert_final(buffer, plan, x, error, match):
     buffer.close()
 
 
+def plan_on_all(me, group, buffer):
+    """Before a failure, which a slow rank could otherwise hear of while it is still planning."""
+    plan = group.plan(me, buffer)
+    me.meet()
+    return plan
+
+
 @pytest.mark.ranks(1, 4, "2x2", backends=ONE_MOVER)
 @pytest.mark.parametrize("bad_id", ["num_experts", -2, 2**32, -(2**63)])
 def test_an_id_out_of_range_raises_on_every_rank(me, bad_id):
@@ -39,7 +46,7 @@ def test_an_id_out_of_range_raises_on_every_rank(me, bad_id):
 def test_swapped_micro_batches(me):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
-    plans = [group.plan(me, buffer), group.plan(me, buffer)]
+    plans = [group.plan(me, buffer), plan_on_all(me, group, buffer)]
     x, probs = group.xs[me.rank].to(me.device), group.probs[me.rank].to(me.device)
     rows, row_probs = hybrid_ep.dispatch(x, plans[me.rank == 1], probs)
     assert rows.numel() and rows.isnan().all() and row_probs.isnan().all()
@@ -59,7 +66,7 @@ DISAGREEMENTS = {
 def test_ranks_meet_with_different_operations(me, difference):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
-    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    plan, x = plan_on_all(me, group, buffer), group.xs[me.rank].to(me.device)
     odd = me.rank == me.size - 1
     result = DISAGREEMENTS[difference](x, plan) if odd else hybrid_ep.dispatch(x, plan)[0]
     assert result.numel() and result.isnan().all()
@@ -71,8 +78,7 @@ def test_ranks_meet_with_different_operations(me, difference):
 def test_a_plan_meets_another_operation(me, other):
     buffer = me.buffer()
     group = Group(Case(), me.size, me.nodes)
-    plan = group.plan(me, buffer)
-    x = group.xs[me.rank].to(me.device)
+    plan, x = plan_on_all(me, group, buffer), group.xs[me.rank].to(me.device)
     if me.rank == 1 and other == "dispatch":
         assert hybrid_ep.dispatch(x, plan)[0].isnan().all()
     elif me.rank == 1:
@@ -192,7 +198,7 @@ def interrupt():
 @pytest.mark.parametrize("step", ["await_counts", "stage", "pull"])
 def test_an_interrupted_operation_is_final_and_the_peers_hear_at_once(me, step):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer(timeout=120)
-    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    plan, x = plan_on_all(me, group, buffer), group.xs[me.rank].to(me.device)
 
     def train():
         for _ in range(2):

@@ -35,7 +35,7 @@ def imitate_a_fabric(me, domains, outside):
     """A handle is the path of a descriptor. What one from `outside` the domain does varies."""
 
     def create(memory, address, nbytes):
-        me.cleanup.callback(os.close, descriptor := memory.create(address, nbytes, True))
+        descriptor = me.cleanup.enter_context(memory.create(address, nbytes, True)).fileno()
         return f"{domains[me.rank]}/proc/{os.getpid()}/fd/{descriptor}".encode()
 
     def attach(memory, address, nbytes, handle):
