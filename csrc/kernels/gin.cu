@@ -151,6 +151,8 @@ class Gin : public Puts {
     needs.ginSignalCount = 2 * communicator_->ranks;
     needs.ginStrongSignalsRequired = needs.ginVaSignalsRequired = false;
     HYBRID_EP_NCCL(ncclDevCommCreate, &needs, &comm_);
+    // NCCL clears its signals on the default stream, and a peer's first put must not come before.
+    check(cudaStreamSynchronize(cudaStreamLegacy), "cudaStreamSynchronize");
     if (comm_.ginContextCount < kQueues) throw NcclError("NCCL gave too few GIN contexts");
     for (auto kernel :
          {put_handshake_kernel, await_handshake_kernel, put_rows_kernel, await_rows_kernel}) {

@@ -135,7 +135,8 @@ def layer(buffer, options, x, probs, weights, ids):
     numbers = torch.arange(plan.num_rows, device=x.device)
     blocks = (numbers[:, None] >= plan.expert_offsets[:-1]).sum(1)
     is_in = blocks[:, None] == torch.arange(len(weights), device=x.device)
-    products = ((rows @ weights) * is_in.T[..., None]).sum(0)
+    # Not `@`, whose choice of kernel depends on whether its inputs need gradients.
+    products = (torch.bmm(rows.expand(len(weights), -1, -1), weights) * is_in.T[..., None]).sum(0)
     return hybrid_ep.combine(products.tanh(), plan, row_probs)
 
 
@@ -188,7 +189,7 @@ def test_a_layer_equals_a_dense_one_and_repeats(me, options):
     step.check(first)
     repeats = [partial(checkpoint, plain, use_reentrant=reentrant) for reentrant in (True, False)]
     for function in (plain, *repeats):
-        assert all(map(torch.equal, step.run(function), first))
+        torch.testing.assert_close(step.run(function), first, rtol=0, atol=0)
 
 
 @pytest.mark.compile
@@ -281,6 +282,7 @@ def test_wrong_arguments(me):
 @pytest.mark.parametrize("returns", [False, True])
 def test_ranks_whose_experts_differ(me, returns):
     buffer, plan, _ = balanced(me)
+    me.meet()
     size = 8 if me.rank < me.size // 2 else 9
     # With a result that starts on no whole word.
     weights = torch.ones(SHARE * size + 1, device=me.device)[1:].view(SHARE, size)

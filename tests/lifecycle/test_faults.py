@@ -68,6 +68,7 @@ def test_counters_pass_32_bits(me):
     group, plan = check_case(me, Case(static=MIXED), buffer)
     assert int.from_bytes(memory.read(address, 8), "little") > 2**32
     other = group.plan(me, buffer)
+    me.meet()
     hybrid_ep.dispatch(group.xs[me.rank].to(me.device), other if me.rank else plan)
     with pytest.raises(hybrid_ep.RankMismatch):
         buffer.check()

@@ -25,7 +25,7 @@ from hybrid_ep._transport.store import Store
 
 from ..cases import Case, Group, check_case
 from ..harness.ranks import PLACE
-from ..lifecycle.test_failures import assert_final, interrupt
+from ..lifecycle.test_failures import assert_final, interrupt, plan_on_all
 from ..programs import run_ranks
 
 ONE_MOVER = ["cpu", "cuda-tma"]
@@ -155,7 +155,7 @@ def test_groups_build_their_buffers_at_different_times(me):
 @pytest.mark.parametrize("odd", [{0, 1}, {1, 3}], ids=["a node", "a rail"])
 def test_a_mismatch_that_only_rails_or_only_nodes_can_see(me, odd):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
-    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    plan, x = plan_on_all(me, group, buffer), group.xs[me.rank].to(me.device)
     assert hybrid_ep.dispatch(x[:, : 32 if me.rank in odd else 64], plan)[0].isnan().all()
     assert_final(buffer, plan, x, RankMismatch, "width 32")
 
@@ -226,7 +226,7 @@ def test_a_lost_store_is_still_a_timeout(me):
 @pytest.mark.ranks("2x1", backends=ONE_MOVER)
 def test_an_interrupt_leaves_no_transfer_running_in_a_freed_window(me):
     group, buffer = Group(Case(), me.size, me.nodes), me.buffer()
-    plan, x = group.plan(me, buffer), group.xs[me.rank].to(me.device)
+    plan, x = plan_on_all(me, group, buffer), group.xs[me.rank].to(me.device)
     if me.rank == 0:
         me.before_step(buffer, stage=interrupt)
         with pytest.raises(KeyboardInterrupt):

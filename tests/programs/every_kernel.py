@@ -83,6 +83,7 @@ for backend in ("cuda-tma", "cuda-vectorized"):
         check_both_directions(me, group, plan, "mxfp8")
         buffer.input_tensor(3).zero_()
         plan = buffer.plan(torch.arange(6, device=device).view(3, 2) % (2 * me.size))
+        me.meet()
         rows, _ = hybrid_ep.dispatch(torch.ones(3, 8 * (1 + me.rank), device=device), plan)
         assert rows.isnan().all()
         with pytest.raises(hybrid_ep.RankMismatch):

@@ -29,6 +29,8 @@ def environment(*, seed=0, longest_delay_s=0.0, lose_after_puts=-1):
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_FAMILY": "AF_INET",
         "NCCL_RAS_ENABLE": "0",
+        # The plugin has a context of its own, and MPS has queues for only 15 contexts of 8 each.
+        "CUDA_DEVICE_MAX_CONNECTIONS": "4",
         "TEST_GIN_SEED": str(seed),
         "TEST_GIN_LONGEST_DELAY_S": str(longest_delay_s),
         "TEST_GIN_LOSE_AFTER_PUTS": str(lose_after_puts),

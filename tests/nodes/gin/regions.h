@@ -38,6 +38,7 @@ class Copier {
                          call_driver("cuMemHostAlloc", &copier.pinned_, kChunkBytes, 0u);
       call_driver("cuCtxPopCurrent_v2", kNull);
     }
+    if (is_new && !copier.is_ready_) fprintf(stderr, "test network: CUDA gave no second context\n");
     return copier.is_ready_ ? &copier : nullptr;
   }
 
