@@ -93,13 +93,19 @@ void Communicator::join(const std::string& id, int channels, bool host_puts) {
     config.fewest_blocks = std::min(kMostBlocks, channels * (ranks - 1));
   }
   if (!host_puts) config.host_put_contexts = 0;
-  // It cannot be aborted meanwhile, since that would free it under the call.
   const auto init =
       nccl.find<int(ncclComm**, int, UniqueId, int, NcclConfig*)>("ncclCommInitRankConfig");
-  complete(init(&comm_, ranks, unique, rank, &config), "ncclCommInitRankConfig");
-  to_end_ = comm_;
+  std::unique_lock lock(using_);
+  if (has_ended_) throw NcclError("the communicator was aborted");
+  try {
+    complete(init(&comm_, ranks, unique, rank, &config), "ncclCommInitRankConfig");
+  } catch (const NcclError&) {
+    if (!has_ended_) throw;
+  }
+  has_joined_ = true;
   if (!has_ended_) return;
-  abort();  // which was asked for too soon
+  lock.unlock();
+  abort();  // in case it was asked for too soon
   throw NcclError("the communicator was aborted");
 }
 
@@ -120,7 +126,7 @@ void Communicator::exchange(const std::vector<Message>& messages, cudaStream_t s
 }
 
 std::string Communicator::poll() {
-  if (const std::unique_lock lock(using_, std::try_to_lock); lock && to_end_) {
+  if (const std::unique_lock lock(using_, std::try_to_lock); lock && has_joined_ && !has_ended_) {
     try {
       int state = kSuccess;
       complete(async_error_(comm_, &state), "ncclCommGetAsyncError");
@@ -135,13 +141,16 @@ std::string Communicator::poll() {
 
 void Communicator::abort() {
   has_ended_ = true;
-  ncclComm* const comm = to_end_.exchange(nullptr);
-  if (!comm) return;
   std::unique_lock lock(using_, kLongestCall);
+  // NCCL gives out the communicator before its start waits for any peer.
+  while (!lock && !__atomic_load_n(&comm_, __ATOMIC_ACQUIRE)) lock.try_lock_for(kLongestCall);
   // In a group, it only sets the flags that end a call which is stuck. The group's end frees the
-  // communicator, and by then that call has returned. Before 2.22 it does both at once.
+  // communicator, and by then that call has returned. Before 2.22 it does both at once, which a
+  // start would not survive.
+  if (!lock && !has_joined_ && nccl.version() < 22200) return;
+  if (!comm_ || is_freed_.exchange(true)) return;
   group_start_();
-  const int result = nccl.find<int(ncclComm*)>("ncclCommAbort")(comm);
+  const int result = nccl.find<int(ncclComm*)>("ncclCommAbort")(comm_);
   if (!lock) lock.lock();
   lock.unlock();
   nccl.check(group_end_(), "ncclCommAbort");
@@ -150,15 +159,14 @@ void Communicator::abort() {
 
 void Communicator::close() {
   has_ended_ = true;
-  ncclComm* const comm = to_end_.exchange(nullptr);
-  if (!comm) return;
+  if (!has_joined_ || is_freed_.exchange(true)) return;
   std::unique_lock{using_}.unlock();
-  nccl.check(nccl.find<int(ncclComm*)>("ncclCommDestroy")(comm), "ncclCommDestroy");
+  nccl.check(nccl.find<int(ncclComm*)>("ncclCommDestroy")(comm_), "ncclCommDestroy");
 }
 
 std::unique_lock<std::timed_mutex> Communicator::lock_unless_aborted() {
   std::unique_lock lock(using_);
-  if (has_ended_ || !to_end_) throw NcclError("the communicator was aborted");
+  if (has_ended_ || !has_joined_) throw NcclError("the communicator was aborted");
   return lock;
 }
 

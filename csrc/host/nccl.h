@@ -58,8 +58,8 @@ class Communicator {
  public:
   Communicator(const Nccl& nccl, int rank, int ranks);
 
-  // Collective, and may never return. `channels` is the least for each peer, or 0 for NCCL's own
-  // choice. Without `host_puts`, NCCL starts no thread for those.
+  // Collective. Before NCCL 2.22, an abort does not make it return. `channels` is the least for
+  // each peer, or 0 for NCCL's own choice. Without `host_puts`, NCCL starts no thread for those.
   void join(const std::string& id, int channels, bool host_puts);
 
   // Queues one group of sends and receives on the stream.
@@ -93,8 +93,8 @@ class Communicator {
 
   std::timed_mutex using_;  // held for each call on the communicator
   ncclComm* comm_ = nullptr;
-  std::atomic<ncclComm*> to_end_{nullptr};  // `comm_` once joined; who takes it ends it
-  std::atomic<bool> has_ended_{false};
+  std::atomic<bool> has_joined_{false}, has_ended_{false};
+  std::atomic<bool> is_freed_{false};  // who sets it frees `comm_`
   std::mutex reporting_;
   std::string error_;
 };

@@ -231,7 +231,7 @@ def needs_transformer_engine(fp8=False):
     """Without importing it into this process, which must stay free to fork."""
     if not importlib.util.find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
-    trial = "import transformer_engine.pytorch as te"
+    trial = "import torch, transformer_engine.pytorch as te"
     trial += "; has, why = te.is_fp8_block_scaling_available(True); assert has, why" * fp8
     if (tried := run_python("-c", trial, check=False)).returncode:
         pytest.skip(f"Transformer Engine cannot run this: {tried.stderr.splitlines()[-1]}")

@@ -30,7 +30,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
        rank, ranks, id.internal[127], c.magic == NCCL_API_MAGIC, c.version, c.blocking, c.minCTAs,
        c.maxCTAs, c.commName, c.nChannelsPerNetPeer, c.graphUsageMode, c.numRmaCtx);
   *comm = reinterpret_cast<ncclComm_t>(calls);
-  while (holds_init) usleep(1000);
+  if (holds_init) {
+    while (holds_init) usleep(1000);
+    NOTE("gave up;");
+  }
   return ncclResult_t(init_result);
 }
 
@@ -40,7 +43,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* out) {
 
 ncclResult_t ncclGroupStart() { return NOTE("("); }
 ncclResult_t ncclGroupEnd() { return NOTE(")"); }
-ncclResult_t ncclCommAbort(ncclComm_t) { return NOTE("abort"); }
+ncclResult_t ncclCommAbort(ncclComm_t) {
+  NOTE("abort");
+  holds_init = 0;
+  return ncclSuccess;
+}
 ncclResult_t ncclCommDestroy(ncclComm_t) { return NOTE("destroy"); }
 const char* ncclGetErrorString(ncclResult_t result) { return result == ncclRemoteError ? "remote" : "other"; }
 const char* ncclGetLastError(ncclComm_t) { return "the link is down"; }

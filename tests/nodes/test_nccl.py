@@ -107,22 +107,35 @@ def test_a_failed_start_gives_nccls_reason(fake, at_once):
     communicator, unique = fake.communicator()
     with pytest.raises(RuntimeError, match="ncclCommInitRankConfig: remote: the link is down"):
         communicator.join(unique, 0, True)
+    communicator.abort()
+    assert fake.calls().endswith(b";(abort)")
 
 
-def test_an_abort_does_not_free_a_communicator_that_is_still_starting(fake):
+@pytest.mark.parametrize(
+    ("version", "order"), [(22203, b";(abortgave up;)"), (22105, b";gave up;(abort)")]
+)
+def test_an_abort_ends_a_start_where_nccl_allows_and_never_frees_it_meanwhile(fake, version, order):
     def abort():
         while not fake.calls():
             time.sleep(0.001)
         communicator.abort()
-        seen.append(fake.calls())
         fake.set(holds_init=0)
 
-    fake.set(holds_init=1)
-    (communicator, unique), seen = fake.communicator(), []
-    threading.Thread(target=abort).start()
+    fake.set(holds_init=1, version=version)
+    communicator, unique = fake.communicator()
+    (thread := threading.Thread(target=abort)).start()
     with pytest.raises(RuntimeError, match="aborted"):
         communicator.join(unique, 0, True)
-    assert fake.calls() == seen[0] + b"(abort)"
+    thread.join()
+    assert fake.calls().endswith(order)
+
+
+def test_an_abort_before_the_start_keeps_it_from_waiting(fake):
+    communicator, unique = fake.communicator()
+    communicator.abort()
+    with pytest.raises(RuntimeError, match="aborted"):
+        communicator.join(unique, 0, True)
+    assert not fake.calls()
 
 
 @pytest.mark.parametrize(

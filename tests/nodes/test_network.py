@@ -362,15 +362,17 @@ def test_who_is_blamed(answers, ranks, text):
     assert verdict.ranks == ranks and text in verdict.text
 
 
-@pytest.mark.ranks("2x1", backends=["cpu"])
+@pytest.mark.ranks("2x1", backends=ONE_MOVER)
 def test_an_attempt_to_reach_a_peer_that_never_comes_leaves_no_thread(me):
     def refuse(*_):
         time.sleep(0.3)  # until the peer is waiting
         raise RuntimeError("no route to host")
 
     before = set(threading.enumerate())
-    if me.rank:
+    if me.rank and me.backend == "cpu":
         me.patch(GlooEngine, "connect", refuse)
+    elif me.rank:
+        me.patch("hybrid_ep._cuda.engines.NcclEngine._join", lambda *_, **__: refuse())
     with pytest.raises(HybridEPError, match="no route to host"):
         me.buffer(timeout=10_000)
     for thread in set(threading.enumerate()) - before:
