@@ -120,6 +120,7 @@ void Memory::map(uint64_t address, size_t bytes, CUmemGenericAllocationHandle ha
 }
 
 void Memory::unmap(uint64_t address, size_t bytes) {
+  if (!mappings_.count(address)) return;
   const Context::Scope scope(context_);
   HYBRID_EP_DRIVER(cuMemUnmap, address, bytes);
   HYBRID_EP_DRIVER(cuMemRelease, mappings_.extract(address).mapped().handle);

@@ -16,7 +16,8 @@ class Memory {
   size_t granularity() const;
 
   uint64_t reserve(size_t bytes) const;
-  // Also unmaps what is left there: an asynchronous exception can make the caller lose count.
+  // An asynchronous exception can make the caller lose count. So this also unmaps what is left
+  // there, and `unmap` passes over what is gone.
   void unreserve(uint64_t address, size_t bytes);
 
   // Maps new memory. Returns a file descriptor for peers, the caller's to close, or -1.

@@ -222,6 +222,20 @@ def test_an_exception_just_after_memory_is_mapped_leaves_nothing_behind(me, call
     assert held() <= before
 
 
+@pytest.mark.ranks(1, backends=ONE_MOVER)
+def test_memory_is_given_back_by_a_caller_that_has_lost_count(me):
+    memory = find_backend(me.device).open_memory(me.device)
+    size, before = memory.granularity, held()
+    base = memory.reserve(2 * size)
+    memory.create(base, size, False)
+    memory.move(base, size, base + size)
+    memory.unmap(base, size)
+    memory.write(base + size, b"still here")
+    assert memory.read(base + size, 10) == b"still here"
+    memory.unreserve(base, 2 * size)
+    assert held() <= before
+
+
 def test_a_wait_for_a_thread_may_be_interrupted_at_any_instruction():
     def wait_until_hit(thread, instruction):
         def trace(frame, event, argument):

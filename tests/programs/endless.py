@@ -1,8 +1,11 @@
 """A job of four ranks that does a bit of everything, checks each result, and waits to be killed."""
 
+import ctypes
 import os
 import random
+import threading
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch
@@ -59,13 +62,20 @@ def step(buffer, rank, number):
 
 
 def held(device):
-    """Descriptors, threads, shared mappings, and megabytes of the host and of the device."""
+    """Descriptors, threads, shared mappings, and megabytes of the host and of the device.
+
+    An aborted NCCL keeps sockets and threads of its own, as docs/faults.md says. So on a GPU this
+    counts only Python's threads, and no sockets; ours are the same there as on the CPU.
+    """
+    ctypes.CDLL(None).malloc_trim(0)
     process = psutil.Process()
     with open("/proc/self/maps") as maps:
         shared = sum("memfd:" in line for line in maps)
-    free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
-    megabytes = process.memory_info().rss >> 20, (total - free) >> 20
-    return [process.num_fds(), process.num_threads(), shared, *megabytes]
+    counts, free, total = (process.num_fds(), process.num_threads()), 0, 0
+    if device == "cuda":
+        others = sum(not path.is_socket() for path in Path("/proc/self/fd").iterdir())
+        counts, (free, total) = (others, threading.active_count()), torch.cuda.mem_get_info()
+    return [*counts, shared, process.memory_info().rss >> 20, (total - free) >> 20]
 
 
 def host_store(context):
