@@ -1,6 +1,7 @@
 """One set of workers with Megatron in them, for all its tests: importing it is the slow part."""
 
 import functools
+import os
 import re
 import warnings
 from weakref import WeakKeyDictionary
@@ -24,6 +25,8 @@ def prepare(device):
     """In each worker. Megatron's groups are NCCL's on the GPU."""
     warnings.simplefilter("ignore")
     torch._dynamo.config.disable = True
+    # Or Transformer Engine rounds the router's fp32 GEMMs to TF32, which magnifies any difference.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if device.type == "cpu":
         from megatron_integration import _cpu_stand_ins
 

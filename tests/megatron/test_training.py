@@ -1,5 +1,6 @@
 """Whole training runs through the launcher."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -10,8 +11,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from packaging.version import Version
 
+from hybrid_ep._tools.bench import mps
 from megatron_integration.__main__ import main
 
 from ..programs import ROOT, run_python, run_ranks
@@ -83,14 +86,18 @@ def launch(backend, dispatcher, more, script, model, ranks, flags, environment):
     launcher, options = ([], ["--bf16"])
     if backend == "cpu":
         launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
-    return run_ranks(
-        ranks,
-        *["-m", "megatron_integration", *launcher, *flags, "--report-every=5", script],
-        *[*(MODEL + model).split(), *options, *more, "--moe-token-dispatcher-type", dispatcher],
-        NCCL_SOCKET_IFNAME="lo",
-        NCCL_IB_DISABLE="1",
-        **environment,
-    ).stdout
+    # Ranks that took turns on a GPU would spend milliseconds on each collective.
+    shares = backend != "cpu" and torch.cuda.device_count() == 1
+    with mps.daemon() if shares else contextlib.nullcontext() as client:
+        usual = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        if client:  # the daemon numbers the visible GPUs from 0
+            usual |= client | {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+        return run_ranks(
+            ranks,
+            *["-m", "megatron_integration", *launcher, *flags, "--report-every=5", script],
+            *[*(MODEL + model).split(), *options, *more, "--moe-token-dispatcher-type", dispatcher],
+            **usual | environment,
+        ).stdout
 
 
 def logged(name, output):
