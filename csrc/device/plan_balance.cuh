@@ -1,7 +1,7 @@
 // Balancing, which comes before the rest of a balanced plan. Every rank of the node reads the same
 // counts and chooses the same replicas. An expert's owner keeps its first rows, and each replica
 // takes a run of the rest. Each sender then finds where those runs begin among its own routes, so
-// that `count_routes` can give every route its block. hybrid_ep/_cpu/balance.py makes the same
+// that `recount_routes` can give every route its block. hybrid_ep/_cpu/balance.py makes the same
 // choice.
 #pragma once
 
@@ -153,28 +153,32 @@ __device__ inline int find_route(const PublishParams& p, int blocks, int expert,
   if (block == 32) return INT_MAX;
   earlier -= __shfl_sync(kAllLanes, through - count, block);
 
-  constexpr int kInFlight = 8;
   const auto* const targets = reinterpret_cast<const Target*>(p.sources);
   const Range tokens = OwnSlices(p, block, blocks).tokens;
   const int end = tokens.end * p.routing.top_k;
 #pragma unroll 1
-  for (int first = tokens.begin * p.routing.top_k; first < end; first += 32 * kInFlight) {
-    Target loaded[kInFlight];
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
+  for (int first = tokens.begin * p.routing.top_k; first < end; first += 32 * 32) {
+    uint32_t own = 0;
+#pragma unroll 16
+    for (int k = 0; k < 32; ++k) {
       const int route = first + 32 * k + lane_id();
-      loaded[k] = route < end ? targets[route] : Target{};
+      const Target target = targets[min(route, end - 1)];
+      own |= uint32_t{route < end && target.live && target.expert == expert} << k;
     }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const bool matches = loaded[k].live && loaded[k].expert == expert;
-      const uint32_t lanes = __ballot_sync(kAllLanes, matches);
-      if (earlier < __popc(lanes)) {
-        const bool is_it = matches && __popc(lanes & lanes_below()) == earlier;
-        return first + 32 * k + __ffs(__ballot_sync(kAllLanes, is_it)) - 1;
-      }
-      earlier -= __popc(lanes);
+    // Lane k gets a bit for each match in the k-th run of 32 routes.
+    uint32_t run = 0;
+#pragma unroll 8
+    for (int k = 0; k < 32; ++k) {
+      const uint32_t lanes = __ballot_sync(kAllLanes, own >> k & 1);
+      if (lane_id() == k) run = lanes;
     }
+    const int ends = warp_prefix_sum(__popc(run));
+    const int k = __popc(__ballot_sync(kAllLanes, ends <= earlier));
+    earlier -= __shfl_sync(kAllLanes, k == 32 ? ends : ends - __popc(run), min(k, 31));
+    if (k == 32) continue;
+    const uint32_t through_lane = lanes_below() << 1 | 1;
+    const int matches = __popc(__shfl_sync(kAllLanes, run, k) & through_lane);
+    return first + 32 * k + __popc(__ballot_sync(kAllLanes, matches <= earlier));
   }
   return INT_MAX;
 }
@@ -222,7 +226,7 @@ __device__ inline void list_replicas(const BalanceParams& p, const BalanceScratc
 // Numbers a route's block of rows: at its expert's owner, or at a replica.
 struct Balanced {
   const Replicas& replicas;
-  const int nodes, blocks, own, experts;
+  const int nodes, blocks, own;
   const Divider by_own, by_nodes;
 
   __device__ Balanced(const PlanContext& c, const Replicas& replicas)
@@ -230,7 +234,6 @@ struct Balanced {
         nodes(c.nodes),
         blocks(c.local_experts()),
         own(blocks - replicas.spare_experts),
-        experts(c.local_ranks * nodes * own),
         by_own(own),
         by_nodes(nodes) {}
 
@@ -248,5 +251,24 @@ struct Balanced {
     return (local_rank * nodes + node) * blocks + block;
   }
 };
+
+// Turns the `Target`s that `count_routes` has left from experts into blocks, and counts those.
+// `checked` has what it found of the routing: its `max_routes` and its `bad`.
+__device__ inline void recount_routes(const PublishParams& p, const Replicas& replicas, int* counts,
+                                      const int* checked) {
+  const int found = threadIdx.x < 2 ? checked[threadIdx.x] : 0;
+  const Balanced block_of(p.context, replicas);
+  auto* const targets = reinterpret_cast<Target*>(p.sources);
+  count_tokens(p, counts, [&](int token, TokenCounter counter) {
+    const int end = (token + 1) * p.routing.top_k;
+#pragma unroll 1
+    for (int route = token * p.routing.top_k; route < end; ++route) {
+      const Target target = targets[route];
+      if (target.live) targets[route] = counter.add(block_of(target.expert, route));
+    }
+  });
+  if (threadIdx.x < 2) counts[Columns(p.context).max_routes + threadIdx.x] = found;
+  __syncthreads();
+}
 
 }  // namespace hybrid_ep

@@ -47,48 +47,58 @@ struct OwnSlices {
                min(slices.end * p.slice_tokens(), p.routing.tokens)} {}
 };
 
-// Numbers a route's block of rows. Unless the plan is balanced, that is its expert.
-struct Unbalanced {
-  int experts;  // that a routing may name
+// Makes `Target`s of one token's routes, in their order, and counts them in shared memory.
+struct TokenCounter {
+  const PlanContext& c;
+  const Columns& columns;
+  const Divider& by_rank;
+  int* const counts;
+  BitSet destinations{};
+  uint32_t slots = 0;
 
-  __device__ int operator()(int expert, int /*route*/) const { return expert; }
+  __device__ Target add(uint32_t expert) {
+    const uint32_t local_rank = by_rank(expert);
+    const bool leads = destinations.add(local_rank);
+    const Target target{expert, local_rank, slots, leads, true};
+    slots += leads && local_rank != c.local_rank;
+    atomicAdd(&counts[expert], 1);
+    atomicAdd(&counts[columns.routes + local_rank], 1);
+    if (leads) atomicAdd(&counts[columns.tokens + local_rank], 1);
+    return target;
+  }
 };
 
-// A thread for each token checks its routes, writes them as `Target`s, and counts them. `counts` is
-// in shared memory.
-template <typename BlockOf>
-__device__ void count_routes(const PublishParams& p, int* counts, Target* targets,
-                             const BlockOf& block_of) {
+// Calls `visit(token, counter)` with a thread for each of the block's tokens.
+template <typename Visit>
+__device__ void count_tokens(const PublishParams& p, int* counts, Visit visit) {
   const PlanContext& c = p.context;
   const Columns columns(c);
   for (int i = threadIdx.x; i < columns.size; i += blockDim.x) counts[i] = 0;
   __syncthreads();
-
   const Divider by_rank(c.experts / c.local_ranks);
   const Range share = OwnSlices(p).tokens;
   for (int token = share.begin + threadIdx.x; token < share.end; token += blockDim.x) {
+    visit(token, TokenCounter{c, columns, by_rank, counts});
+  }
+  __syncthreads();
+}
+
+// Checks the routing, and counts its routes. `counts` is in shared memory.
+__device__ inline void count_routes(const PublishParams& p, int* counts, Target* targets) {
+  const Columns columns(p.context);
+  count_tokens(p, counts, [&](int token, TokenCounter counter) {
     const int first_route = token * p.routing.top_k;
-    BitSet destinations;
-    uint32_t slots = 0;
-    const auto keep = [&](int route, uint32_t expert, int routing_index) {
-      expert = block_of(expert, first_route + route);
-      const uint32_t local_rank = by_rank(expert);
-      const bool leads = destinations.add(local_rank);
-      targets[first_route + route] = {expert, local_rank, slots, leads, true};
-      slots += leads && local_rank != c.local_rank;
+    const auto keep = [&](int route, int expert, int routing_index) {
+      targets[first_route + route] = counter.add(expert);
       p.routing_indices[first_route + route] = routing_index;
-      atomicAdd(&counts[expert], 1);
-      atomicAdd(&counts[columns.routes + local_rank], 1);
-      if (leads) atomicAdd(&counts[columns.tokens + local_rank], 1);
     };
-    int routes = read_token(p.routing, block_of.experts, token, &counts[columns.max_routes],
+    int routes = read_token(p.routing, p.context.experts, token, &counts[columns.max_routes],
                             &counts[columns.bad], keep);
     for (; routes < p.routing.top_k; ++routes) {
       targets[first_route + routes] = {};
       p.routing_indices[first_route + routes] = -1;
     }
-  }
-  __syncthreads();
+  });
 }
 
 // The whole block finds where each destination's records start.

@@ -17,7 +17,7 @@ constexpr int kSmallExperts = 1024;
 constexpr int kSmallRows = 16 * kPlanThreads;
 
 // What a plan signals, in place of a mover's chunks.
-enum Published : int { kCounts, kRecords };
+enum Published : int { kCounts, kRecords, kRoutedCounts };
 
 // The block's last warp takes a step of the barrier. False, in every thread, after a failure: then
 // the planning region may hold rows that a late peer is still reading.
@@ -52,14 +52,13 @@ __device__ Handover handover_in_window(const PlanContext& c) {
           c.at<int>(c.local_rank, c.region.first_rows), c.at<Gap>(c.local_rank, c.region.gaps)};
 }
 
-template <typename BlockOf>
-__device__ void count_own_slices(const PublishParams& p, const BlockOf& block_of) {
+template <typename Count>
+__device__ void count_own_slices(const PlanContext& c, Count count) {
   extern __shared__ int counts[];
-  const PlanContext& c = p.context;
   wait_for_previous_kernel();
   if (!c.rounds) let_next_kernel_start();
   if (has_failed(c)) return;
-  count_routes(p, counts, reinterpret_cast<Target*>(p.sources), block_of);
+  count(counts);
   const int size = Columns(c).size;
   int* const mine = c.at<int>(c.local_rank, c.region.block_counts) + blockIdx.x * size;
   for (int i = threadIdx.x; i < size; i += blockDim.x) mine[i] = counts[i];
@@ -67,17 +66,20 @@ __device__ void count_own_slices(const PublishParams& p, const BlockOf& block_of
 
 __global__ void __launch_bounds__(kPlanThreads, 1)
     count_routes_kernel(const __grid_constant__ PublishParams p) {
-  count_own_slices(p, Unbalanced{p.context.experts});
+  auto* const targets = reinterpret_cast<Target*>(p.sources);
+  count_own_slices(p.context, [&](int* counts) { count_routes(p, counts, targets); });
 }
 
 struct RecountParams {
   PublishParams publish;
   Replicas replicas;
+  const int* checked;
 };
 
 __global__ void __launch_bounds__(kPlanThreads, 1)
     recount_routes_kernel(const __grid_constant__ RecountParams p) {
-  count_own_slices(p.publish, Balanced(p.publish.context, p.replicas));
+  count_own_slices(p.publish.context,
+                   [&](int* counts) { recount_routes(p.publish, p.replicas, counts, p.checked); });
 }
 
 struct ChooseParams {
@@ -103,11 +105,11 @@ __global__ void __launch_bounds__(kPlanThreads, 1)
   };
   if (!block_passes(c, may_write)) return;
   int* const published = c.at<int>(c.local_rank, c.region.routed_counts);
-  for (int i = threadIdx.x; i < c.experts; i += blockDim.x) published[i] = scratch.all[i];
+  for (int i = threadIdx.x; i < Columns(c).size; i += blockDim.x) published[i] = scratch.all[i];
   if (c.rounds) {
     __syncthreads();
     if (!block_passes(c, [&] { return meet_node(c), !has_failed(c); })) return;
-  } else if (!exchange(c, epoch, kCounts, kCounts)) {
+  } else if (!exchange(c, epoch, kRoutedCounts, kRoutedCounts)) {
     return;
   }
   let_next_kernel_start();
@@ -125,7 +127,8 @@ __global__ void __launch_bounds__(kPlanThreads, 1)
 struct CountRowsParams {
   PublishParams publish;
   CountParams count;
-  int blocks;  // the grid size of `count_routes_kernel`
+  int blocks;    // the grid size of `count_routes_kernel`
+  bool has_met;  // in `balance_kernel`
 };
 
 // It comes before the sort, so that the sort overlaps the host's work between the counts and the
@@ -136,11 +139,13 @@ __global__ void __launch_bounds__(kPlanThreads, 1)
   __shared__ int first_record[kMaxNodeSize + 1];
   const PlanContext& c = p.count.context;
   wait_for_previous_kernel();
-  const uint64_t epoch = c.meets && is_last_warp() ? arrive(c) : 0;
+  uint64_t epoch = 0;
+  if (c.meets && is_last_warp()) epoch = p.has_met ? own_control(c).epoch : arrive(c);
   start_counters(c, p.blocks, p.blocks, counts, first_record);
-  if (!block_passes(c, [&] { return epoch && await_arrivals(c, epoch); })) {
-    return count_nothing(p.count);
-  }
+  const auto may_write = [&] {
+    return p.has_met ? !has_failed(c) : epoch && await_arrivals(c, epoch);
+  };
+  if (!block_passes(c, may_write)) return count_nothing(p.count);
   write_summary(p.publish, counts, first_record);
   if (!exchange(c, epoch, kCounts, kCounts)) return count_nothing(p.count);
   let_next_kernel_start();
@@ -224,7 +229,7 @@ __global__ void __launch_bounds__(kPlanThreads, 1)
   wait_for_previous_kernel();
   const uint64_t epoch = c.meets && is_last_warp() ? arrive(c) : 0;
 
-  count_routes(publish, counts, targets, Unbalanced{publish.context.experts});
+  count_routes(publish, counts, targets);
   find_first_records(c, counts + columns.routes, first_record);
   // With no earlier block, every counter starts at zero.
   for (int i = threadIdx.x; i < columns.max_routes; i += blockDim.x) counts[i] = 0;
@@ -271,8 +276,9 @@ void balance_routes(const BalanceParams& p, const Launcher& launcher) {
   count_routes(p.publish, launcher);
   launcher.launch_early(balance_kernel, ChooseParams{p, blocks}, 1, kPlanThreads,
                         BalanceScratch::bytes(p.publish.context, spare));
-  RecountParams recount{p.publish, p.replicas};
+  RecountParams recount{p.publish, p.replicas, nullptr};
   PlanContext& c = recount.publish.context;
+  recount.checked = c.at<int>(c.local_rank, c.region.routed_counts) + Columns(c).max_routes;
   c.experts += c.nodes * c.local_ranks * spare;
   launcher.launch_early(recount_routes_kernel, recount, blocks, kPlanThreads, counts_bytes(c));
 }
@@ -293,7 +299,7 @@ void plan_in_node(const PlanParams& params, bool is_balanced, const Launcher& la
     if (fills) return;
   } else {
     if (!is_balanced) count_routes(publish, launcher);
-    const CountRowsParams rows{publish, count, sort_blocks(publish.routing, launcher)};
+    const CountRowsParams rows{publish, count, sort_blocks(publish.routing, launcher), is_balanced};
     launcher.launch_early(count_rows_kernel, rows, 1, kPlanThreads, counts_bytes(c));
     sort_routes(publish, launcher);
   }

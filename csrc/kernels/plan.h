@@ -137,7 +137,7 @@ struct PlanRegion {
   int64_t marks_seen;     // Mark[rounds + 1][senders]
   int64_t first_rows;     // int[local_ranks][nodes][local experts]
   int64_t gaps;           // Gap[local experts]
-  int64_t routed_counts;  // `expert_counts` before balancing; read by peers
+  int64_t routed_counts;  // the sum of `block_counts` before balancing; read by peers
   int64_t end;
 
   PlanRegion() = default;
@@ -157,7 +157,7 @@ struct PlanRegion {
     marks_seen = take(sizeof(Mark) * local_ranks * (rounds + 1));
     first_rows = take(sizeof(int) * experts);
     gaps = take(sizeof(Gap) * (experts / local_ranks));
-    routed_counts = take(slots ? sizeof(int) * real_experts : 0);
+    routed_counts = take(slots ? sizeof(int) * (real_experts + 2 * local_ranks + 2) : 0);
   }
 
  private:
@@ -243,7 +243,7 @@ struct PlanParams {
   FillParams fill;
 };
 
-// Chooses a balanced plan's replicas, for which the node meets once more, and then counts the
+// Chooses a balanced plan's replicas, from counts that the node shares, and then counts the
 // routes to each block. These three launches take the place of the first of either of the next two.
 void balance_routes(const BalanceParams& params, const Launcher& launcher);
 // A whole plan in a group of one node: four launches, or one for a small batch.
