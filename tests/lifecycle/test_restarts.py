@@ -12,7 +12,8 @@ ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_
 
 
 def lines_of(*arguments):
-    output = run_python(*arguments, **ON_LOOPBACK).stdout
+    # Or glibc keeps up to 64 MB that has been freed, for each of NCCL's short-lived threads.
+    output = run_python(*arguments, **ON_LOOPBACK, MALLOC_TRIM_THRESHOLD_="131072").stdout
     return [json.loads(line) for line in output.splitlines() if line.startswith(("[", "{"))]
 
 
