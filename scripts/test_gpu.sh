@@ -26,11 +26,13 @@ gin() {
 }
 
 sanitize() {
+  # Racecheck looks only within a block, and each rank that waits for its turn slows it greatly.
+  local -A ranks=([memcheck]=4 [racecheck]=2)
   for tool in memcheck racecheck; do
     for nodes in 1 2; do
       # Without torch's cache each tensor is an allocation of its own, so memcheck sees its ends.
       # NCCL probes for features with calls that fail.
-      PYTORCH_NO_CUDA_MEMORY_CACHING=1 on_ranks 4 \
+      PYTORCH_NO_CUDA_MEMORY_CACHING=1 on_ranks "${ranks[$tool]}" \
         --no-python compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
         --kernel-name kns=hybrid_ep "$python" -m tests.programs.every_kernel "$nodes"
     done
