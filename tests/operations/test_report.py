@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import hybrid_ep
 from hybrid_ep import Report, Stats
@@ -88,18 +87,20 @@ def test_a_few_more_rows_do_not_excuse_a_slow_machine(me):
     assert "routing" not in str(report)
 
 
-@pytest.mark.ranks(4, backends=["cpu"])
+@pytest.mark.ranks(8, backends=["cpu"])
 def test_a_groups_ranks_are_given_with_their_job_ranks_and_hosts(me):
-    groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    job_rank = me.rank
+    if not me.regroup([0, 1], [2, 3]):
+        return
     with hybrid_ep.Buffer(
-        groups[me.rank // 2], hidden_size=8, num_experts=2, top_k=1, max_tokens=4, device="cpu"
+        me.group, hidden_size=8, num_experts=2, top_k=1, max_tokens=4, device="cpu"
     ) as buffer:
         for _ in range(3):
             time.sleep(0.2 * (me.rank % 2))
             buffer.plan(torch.tensor([[0], [1]]))
         text = str(buffer.report())
-    assert f"for rank 1 (job rank {me.rank | 1} on {socket.gethostname()})." in text
-    assert text.splitlines()[1].split()[:3] == ["0", str(me.rank & 2), socket.gethostname()]
+    assert f"for rank 1 (job rank {job_rank | 1} on {socket.gethostname()})." in text
+    assert text.splitlines()[1].split()[:3] == ["0", str(job_rank & 2), socket.gethostname()]
 
 
 @pytest.mark.ranks(1, 2, "2x1", backends=ONE_MOVER)
