@@ -12,6 +12,7 @@ from . import _arguments as arguments
 from ._autograd import waited
 from ._core.config import Config, choose_transport
 from ._core.limits import MAX_EXPERTS, MAX_ROW_BYTES, MAX_TOKENS, MAX_TOP_K
+from ._core.torch_private import is_under_compiler
 from ._plan import Plan, make_plan
 from ._protocol.construction import construct
 from ._protocol.zero_copy import autograd_checks_versions
@@ -125,7 +126,7 @@ class Buffer:
             exchange.config,
             exchange.static_layouts,
         )
-        if torch.compiler.is_compiling():
+        if is_under_compiler():
             from . import _compiled
 
             return _compiled.plan(self, exchange, routing, request)

@@ -37,7 +37,7 @@ def plan(buffer: object, exchange: Exchange, routing: Tensor, request: Request) 
     packed, real, padded, offsets, overflowed, ids = _plan(
         routing, sizes, _number(exchange), list(request)
     )
-    counts = Counts(real, padded, offsets, overflowed, ids if request.is_balanced else None)
+    counts = Counts(real, padded, offsets, overflowed, ids if request.is_balanced() else None)
     return Plan(buffer, exchange, request, counts, None, packed)
 
 
@@ -267,7 +267,7 @@ def _rows(x: Tensor, request: Sequence[int]) -> Tensor:
 @_plan.register_fake
 def _(routing: Tensor, sizes: Sequence[int], *rest: Any) -> tuple[Tensor, ...]:
     length, blocks = sizes
-    ids = blocks if Request(*rest[-1]).is_balanced else 0
+    ids = blocks if Request(*rest[-1]).is_balanced() else 0
     shapes: tuple[list[int], ...] = ([length], [blocks], [blocks], [blocks], [], [ids])
     types = (torch.int32, torch.int64, torch.int64, torch.int32, torch.bool, torch.int64)
     return tuple(routing.new_empty(s, dtype=t) for s, t in zip(shapes, types, strict=True))

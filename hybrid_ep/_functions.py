@@ -1,6 +1,5 @@
 """The public functions: each checks its arguments, and then runs eagerly or in a compiled graph."""
 
-import torch
 from torch import Tensor
 
 from . import _arguments as arguments
@@ -8,6 +7,7 @@ from . import _autograd
 from ._autograd import waited
 from ._core.dtypes import Recipe
 from ._core.signature import Operation
+from ._core.torch_private import is_under_compiler
 from ._plan import Plan, check_plan
 
 
@@ -33,7 +33,7 @@ def dispatch(
     _check_tokens(x, plan, probs, any_type=False)
     recipe = arguments.recipe("fp8", fp8)
     operation = Operation.DISPATCH if recipe is Recipe.NONE else Operation.DISPATCH_FP8
-    if torch.compiler.is_compiling():
+    if is_under_compiler():
         from . import _compiled  # only now, as it imports the compiler, which takes seconds
 
         return _compiled.dispatch(operation, x, plan, probs, recipe)
@@ -59,7 +59,7 @@ def dispatch_quantized(
     _check_tokens(x, plan, probs, any_type=scales is not None)
     if scales is not None:
         arguments.check_scales(scales, plan._request.tokens, plan._exchange.config)
-    if torch.compiler.is_compiling():
+    if is_under_compiler():
         from . import _compiled
 
         return _compiled.dispatch_quantized(x, plan, probs, scales)
@@ -84,7 +84,7 @@ def combine(
     rows, weights = waited(rows), waited(weights)
     _check_rows(rows, plan, "weights", weights)
     recipe = arguments.recipe("fp8_backward", fp8_backward)
-    if torch.compiler.is_compiling():
+    if is_under_compiler():
         from . import _compiled
 
         return _compiled.combine(rows, plan, weights, recipe)
@@ -107,7 +107,7 @@ def combine_with_probs(rows: Tensor, plan: Plan, row_probs: Tensor) -> tuple[Ten
     _check_rows(rows, plan, "row_probs", row_probs)
     if row_probs is None:
         raise TypeError("row_probs must be a tensor, not None. Without probs, call combine().")
-    if torch.compiler.is_compiling():
+    if is_under_compiler():
         from . import _compiled
 
         return _compiled.combine_with_probs(rows, plan, row_probs)

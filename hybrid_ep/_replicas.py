@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _arguments as arguments
 from ._autograd import RECOMPUTE_MARK, needs_gradient, ordinary, waited
 from ._core.tables import Tables
+from ._core.torch_private import is_under_compiler
 from ._plan import Plan, check_plan
 from ._protocol.exchange import Exchange
 
@@ -32,7 +33,7 @@ def replicate(
     if out is not None:
         arguments.check_replicas("out", out, parts, is_stacked, exchange.config)
         arguments.check_writable("out", [out], False)
-    if torch.compiler.is_compiling():
+    if is_under_compiler():
         from . import _compiled
 
         if out is None and plan._packed is not None:
@@ -56,7 +57,7 @@ def return_gradients(gradients: Tensor, plan: Plan, *, into: Tensor | Sequence[T
     arguments.check_replicas("gradients", gradients, parts, is_stacked, config)
     arguments.check_row_type("gradients", gradients.dtype, config.device)
     arguments.check_writable("into", parts, is_stacked)
-    if torch.compiler.is_compiling():
+    if is_under_compiler():
         from . import _compiled
 
         return _compiled.eagerly(_add_gradients, gradients, plan, parts, is_stacked)
@@ -77,7 +78,7 @@ def sum_gradients(exchange: Exchange, tables: Tables, gradients: Tensor) -> Tens
 def _check_experts(name: str, experts: Any, plan: Plan) -> tuple[list[Tensor], bool]:
     """Returns them as a list, and whether that is one tensor of them all."""
     check_plan(plan)
-    if not plan._request.is_balanced:
+    if not plan._request.is_balanced():
         raise ValueError("This plan has no replicas. Make it with plan(..., balance=True).")
     is_stacked = isinstance(experts, Tensor)
     if not (is_stacked or hasattr(experts, "__len__")):

@@ -22,13 +22,13 @@ class Request(NamedTuple):
     reservation: int = 0  # which of the buffer's static layouts a static plan keeps to
     min_replica_rows: int = -1  # -1 unless the plan is balanced
 
-    @property
     def is_balanced(self) -> bool:
+        """No property, which torch 2.6 cannot trace on a tuple that holds symbols."""
         return self.min_replica_rows >= 0
 
     def count_blocks(self, config: Config) -> int:
         """Of a rank's rows: one for each of its experts and, if balanced, each spare slot."""
-        return config.local_experts + (config.spare_experts if self.is_balanced else 0)
+        return config.local_experts + (config.spare_experts if self.is_balanced() else 0)
 
 
 class Counts(NamedTuple):

@@ -44,6 +44,16 @@ without_dispatch_modes: Callable[[], Any] = _find(
     "_C._DisableTorchDispatch", contextlib.nullcontext
 )
 
+_frame_compiler: Callable[[], Any] = _find(
+    "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None
+)
+
+
+def is_under_compiler() -> bool:
+    """Also in a frame that it has given up on, since it would still compile those below."""
+    return torch.compiler.is_compiling() or bool(_frame_compiler())
+
+
 is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", lambda: True)
 profiler_range: Callable[[str], Any] = _find(
     "_C._profiler._RecordFunctionFast", torch.profiler.record_function

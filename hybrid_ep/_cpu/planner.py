@@ -50,7 +50,7 @@ class CpuPlanner:
         request, blocks = tables.request, tables.request.count_blocks(config)
         if self._status.failure:
             none = torch.zeros(blocks, dtype=torch.int64, device="cpu")
-            ids = list_experts(config, []) if request.is_balanced else None
+            ids = list_experts(config, []) if request.is_balanced() else None
             tables.counts = Counts(none, none.clone(), none.int(), none.any(), ids)
             return RequiredSize(0, 0, -1, 0)
         self._header.count_call()
@@ -58,14 +58,14 @@ class CpuPlanner:
         summaries = [self._summary(sender, layout).tolist() for sender in range(config.local_ranks)]
         indices.batch_sizes = [summary[4] for summary in summaries]
         published = [self._targets(n, layout, *each[4:]).long() for n, each in enumerate(summaries)]
-        if request.is_balanced:
+        if request.is_balanced():
             balanced = balance(config, published, request.min_replica_rows)
             published, indices.replicas, indices.routed_rows = balanced
         own = config.local_rank
         indices.slots_used = self._remote_destinations(published[own], own, blocks).sum(1)
         arrivals = [self._arrivals(n, layout, each, blocks) for n, each in enumerate(published)]
         tables.counts = self._lay_out_rows(tables, indices, arrivals)
-        if request.is_balanced:
+        if request.is_balanced():
             ids = list_experts(config, indices.replicas)
             tables.counts = tables.counts._replace(expert_ids=ids)
         return merge([RequiredSize(*summary[:4]) for summary in summaries])

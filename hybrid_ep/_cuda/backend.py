@@ -113,7 +113,7 @@ class CudaBackend:
         tables = Tables(request, layout, request.static_rows, CudaIndices([memory], space, stream))
         empty, blocks = self.empty, request.count_blocks(self._config)
         real, padded = empty(torch.int64, blocks), empty(torch.int64, blocks)
-        ids = empty(torch.int64, blocks) if request.is_balanced else None
+        ids = empty(torch.int64, blocks) if request.is_balanced() else None
         tables.counts = Counts(real, padded, empty(torch.int32, blocks), overflowed, ids)
         if self._config.nodes > 1:  # within a node, `plan` does it and saves a call
             self._place_tables(tables)

@@ -17,7 +17,7 @@ class Internode:
         self._rail = rail
 
     def plan(self, signature: int, tables: Tables, routing: Tensor) -> RequiredSize | None:
-        program = steps.BALANCED_PLAN if tables.request.is_balanced else steps.PLAN
+        program = steps.BALANCED_PLAN if tables.request.is_balanced() else steps.PLAN
         required = self._backend.plan_between(program, signature, tables, routing)
         if required is not None:
             # Every rank runs as many rounds as the one with the most tokens needs.

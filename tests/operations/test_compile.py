@@ -521,3 +521,20 @@ def test_combine_with_probs(me):
     x, probs, ids = inputs(me)
     y, returned = torch.compile(round_trip, fullgraph=True, backend="aot_eager")(x, probs, ids)
     assert torch.equal(y, 2 * x) and torch.equal(returned, probs) and not y.requires_grad
+
+
+@pytest.mark.ranks(2, "2x1", backends=["cpu"])
+@pytest.mark.parametrize("options", [{}, STATIC], ids=["exact", "static"])
+def test_the_compiler_stays_out_of_a_call_that_it_has_given_up_on(me, options):
+    """It then runs that frame as Python, but would still compile each frame below it."""
+    layer, traced = make_layer(prepare(me), **options), []
+    for call in (layer, hybrid_ep.Buffer.plan, hybrid_ep.dispatch, hybrid_ep.combine):
+        torch._dynamo.eval_frame.skip_code(call.__code__)
+        me.cleanup.callback(torch._dynamo.reset_code, call.__code__)
+
+    def compiler(graph, _):
+        traced.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    assert_agree(torch.compile(layer, backend=compiler), layer, *inputs(me))
+    assert not [stack for stack in traced if "/_cpu/" in stack or "/_protocol/" in stack]
