@@ -44,14 +44,19 @@ without_dispatch_modes: Callable[[], Any] = _find(
     "_C._DisableTorchDispatch", contextlib.nullcontext
 )
 
-_frame_compiler: Callable[[], Any] = _find(
-    "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None
+# There is a getter too, but torch 2.6's returns a reference that it does not own.
+_swap_frame_compiler: Callable[[Any], Any] = _find(
+    "_C._dynamo.eval_frame.set_eval_frame", lambda _: None
 )
 
 
 def is_under_compiler() -> bool:
     """Also in a frame that it has given up on, since it would still compile those below."""
-    return torch.compiler.is_compiling() or bool(_frame_compiler())
+    if torch.compiler.is_compiling():
+        return True
+    compiler = _swap_frame_compiler(None)
+    _swap_frame_compiler(compiler)
+    return bool(compiler)
 
 
 is_profiling: Callable[[], bool] = _find("autograd._profiler_enabled", lambda: True)

@@ -34,6 +34,22 @@ hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan).sum().backward()
 assert (x.grad == 2).all()
 """
 
+MANY_CALLS = """
+import sys, torch, hybrid_ep
+
+buffer = hybrid_ep.Buffer(None, hidden_size=8, num_experts=2, top_k=2, max_tokens=3, device="cpu")
+x = torch.ones(3, 8, requires_grad=True, dtype=torch.bfloat16)
+
+def count_after(steps):
+    for _ in range(steps):
+        plan = buffer.plan(torch.tensor([[0, 1]] * 3))
+        hybrid_ep.combine(hybrid_ep.dispatch(x, plan)[0], plan).sum().backward()
+    return [sys.getrefcount(each) for each in (None, True, False)]
+
+for before, after in zip(count_after(10), count_after(200)):
+    assert before - after < 100, (before, after)
+"""
+
 
 def test_they_stand_in_one_file():
     sources = Path(hybrid_ep.__file__).parent.rglob("*.py")
@@ -56,3 +72,8 @@ def test_this_torch_has_every_one():
 
 def test_a_buffer_works_on_the_fallbacks():
     run_python("-c", WITHOUT_THEM)
+
+
+def test_calls_drop_no_reference_that_they_do_not_own():
+    """Some of torch 2.6's functions return one. Up to Python 3.11, None can so be freed."""
+    run_python("-c", MANY_CALLS)
