@@ -182,6 +182,7 @@ class LocalAllocation:
         if self.nbytes == self._reserved:
             return
         try:
+            self._memory.unmap(self._address, self._reserved)  # what an interrupted call has left
             self._memory.create(self._address, self._reserved, False)
         except OSError as error:
             raise HybridEPError(

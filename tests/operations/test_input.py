@@ -26,6 +26,22 @@ def filled(buffer, x):
     return buffer.input_tensor(len(x)).copy_(x)
 
 
+@pytest.mark.ranks(1, backends=ONE_MOVER)
+def test_the_first_call_may_be_interrupted_once_its_memory_is_mapped(me):
+    group, buffer, plan, x = prepare(me)
+    memory_type = type(buffer._exchange.backend.windows.local._memory)
+    create = memory_type.create
+
+    def create_and_raise(*arguments):
+        create(*arguments)
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(memory_type, "create", create_and_raise)
+        buffer.input_tensor(len(x))
+    group.assert_dispatched(me.rank, hybrid_ep.dispatch(filled(buffer, x), plan)[0], group.xs)
+
+
 @pytest.mark.ranks(1, 4, "2x2")
 @pytest.mark.parametrize("hidden", [64, 99])
 def test_results_and_gradients(me, hidden):
