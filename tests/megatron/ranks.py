@@ -13,6 +13,7 @@ import megatron_integration
 from megatron_integration import _buffers, _options
 
 from ..conftest import runner
+from ..harness import transport_on
 
 RANKS = 4
 ONE_MOVER = ["cpu", "cuda-tma"]
@@ -67,7 +68,7 @@ def use_new_buffers(me):
 def use_options(me, **options):
     """Until the end of the test, which may also call `install()` itself."""
     me.patch(_options, "current", _options.current)
-    megatron_integration.install(**options)
+    megatron_integration.install(**{"transport": transport_on(me.device)} | options)
 
 
 @functools.cache

@@ -121,7 +121,7 @@ def test_layers_in_bf16_beside_layers_in_fp8(me, kind):
     check_step(me, *make_balanced_twins(me, kind, **settings), kind)
 
 
-@everywhere
+@pytest.mark.ranks("2x2", backends=ONE_MOVER)
 def test_two_nodes(me):
     use_options(me, ranks_per_node=2)
     check_step(me, *make_balanced_twins(me))

@@ -17,6 +17,7 @@ from packaging.version import Version
 from hybrid_ep._tools.bench import mps
 from megatron_integration.__main__ import main
 
+from ..harness import transport_on
 from ..programs import ROOT, run_python, run_ranks
 
 pytestmark = pytest.mark.megatron
@@ -82,16 +83,23 @@ def pretrain(
     return set(re.findall(r"^dispatcher: (\w+Dispatcher)", output, re.MULTILINE)), losses
 
 
-def launch(backend, dispatcher, more, script, model, ranks, flags, environment):
-    launcher, options = ([], ["--bf16"])
-    if backend == "cpu":
-        launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
-    # Ranks that took turns on a GPU would spend milliseconds on each collective.
+@contextlib.contextmanager
+def ranks_at_once(backend):
+    """Their environment. Taking turns on a GPU, they would spend milliseconds on a collective."""
     shares = backend != "cpu" and torch.cuda.device_count() == 1
     with mps.daemon() if shares else contextlib.nullcontext() as client:
         usual = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         if client:  # the daemon numbers the visible GPUs from 0
-            usual |= client | {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+            usual |= client | {"CUDA_VISIBLE_DEVICES": "0"}
+            usual["CUDA_DEVICE_MAX_CONNECTIONS"] = os.getenv("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+        yield usual
+
+
+def launch(backend, dispatcher, more, script, model, ranks, flags, environment):
+    launcher, options = ([], ["--bf16"])
+    if backend == "cpu":
+        launcher, options = (["--cpu"], ["--distributed-backend", "gloo"])
+    with ranks_at_once(backend) as usual:
         return run_ranks(
             ranks,
             *["-m", "megatron_integration", *launcher, *flags, "--report-every=5", script],
@@ -339,6 +347,19 @@ def test_the_demo_learns_a_file(tmp_path):
     assert "hybrid_ep follows alltoall" in output
     assert "2 node(s) x 1 rank(s), transport gloo" in output
     assert last[0] != last[1] and "off, within 1%" in output
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [2])  # by which pytest's --transport chooses it
+def test_the_demo_follows_alltoall_between_nodes(nodes):
+    transport = transport_on("cuda") or "nccl"
+    options = [f"--ranks-per-node={4 // nodes}", f"--transport={transport}"]
+    with ranks_at_once("cuda") as environment:
+        output = run_python("scripts/demo.py", *options, **environment).stdout
+    print(output)
+    assert f"{nodes} node(s) x {4 // nodes} rank(s), transport {transport}" in output
+    assert "hybrid_ep follows alltoall" in output
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "not a file"), (b"hi", "has 2 bytes")])
