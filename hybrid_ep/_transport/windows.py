@@ -182,12 +182,14 @@ class LocalAllocation:
         if self.nbytes == self._reserved:
             return
         try:
-            self._memory.unmap(self._address, self._reserved)  # what an interrupted call has left
             self._memory.create(self._address, self._reserved, False)
         except OSError as error:
             raise HybridEPError(
                 f"could not allocate {self._reserved:,} bytes for the input tensor ({error})."
             ) from error
+        except BaseException:  # an interrupt comes as soon as the driver has mapped it
+            self._memory.unmap(self._address, self._reserved)
+            raise
         self.nbytes = self._reserved
 
     def unmap(self) -> None:

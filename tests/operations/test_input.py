@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import hybrid_ep
 
 from ..cases import MIXED, Case, Group, check_case, check_combine
+from ..lifecycle.test_faults import held
 from ..reference import quantise
 
 SHAPES = (1, 2, "2x2")
@@ -30,7 +31,7 @@ def filled(buffer, x):
 def test_the_first_call_may_be_interrupted_once_its_memory_is_mapped(me):
     group, buffer, plan, x = prepare(me)
     memory_type = type(buffer._exchange.backend.windows.local._memory)
-    create = memory_type.create
+    create, before = memory_type.create, held()
 
     def create_and_raise(*arguments):
         create(*arguments)
@@ -39,6 +40,7 @@ def test_the_first_call_may_be_interrupted_once_its_memory_is_mapped(me):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(memory_type, "create", create_and_raise)
         buffer.input_tensor(len(x))
+    assert held() <= before
     group.assert_dispatched(me.rank, hybrid_ep.dispatch(filled(buffer, x), plan)[0], group.xs)
 
 
