@@ -122,8 +122,6 @@ def train(options: argparse.Namespace, dataset: Path, name: str) -> str:
     # Without MPS, ranks on one GPU take turns, and each barrier costs milliseconds.
     with mps.daemon() if shares else contextlib.nullcontext() as client, log.open("w") as file:
         environment = defaults | os.environ | (client or {})
-        if client:  # the daemon numbers the visible GPUs from 0
-            environment["CUDA_VISIBLE_DEVICES"] = "0"
         failed = subprocess.call(command, stdout=file, stderr=file, env=environment)
     text = log.read_text(errors="replace")
     if failed or (" moves the tokens: " in text) != (dispatcher == "hybrid_ep"):

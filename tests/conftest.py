@@ -32,6 +32,8 @@ QUICK_GPU_SECONDS = 120  # after which a GPU test that is not slow is taken to h
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # Torch's store asks the resolver for the name of each client, and answers nobody meanwhile.
 os.environ["RES_OPTIONS"] = "attempts:0"
+# Under MPS, as many as without it. With fewer, a waiting kernel holds up other streams' kernels.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
 torch.set_num_threads(1)
 
 

@@ -246,21 +246,12 @@ def _keep_freed_memory():
     ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _become_mps_client(variables):
-    # The daemon numbers the visible GPUs from 0.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(torch.cuda.device_count())))
-    # As many as without MPS. With fewer, a waiting kernel holds up other streams' kernels.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
-    os.environ |= variables
-
-
 def _serve(pipe, rank, folder, port, mps_client, world_size, device_type, prepare, nccl):
     faulthandler.enable(Path(folder, f"stacks {rank}").open("w"))  # noqa: SIM115
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     torch.set_num_threads(1)
     _keep_freed_memory()
-    if mps_client:
-        _become_mps_client(mps_client)
+    os.environ |= mps_client or {}
     device = torch.device("cpu")
     if device_type == "cuda":
         if torch.cuda.device_count() < world_size:

@@ -88,11 +88,7 @@ def ranks_at_once(backend):
     """Their environment. Taking turns on a GPU, they would spend milliseconds on a collective."""
     shares = backend != "cpu" and torch.cuda.device_count() == 1
     with mps.daemon() if shares else contextlib.nullcontext() as client:
-        usual = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        if client:  # the daemon numbers the visible GPUs from 0
-            usual |= client | {"CUDA_VISIBLE_DEVICES": "0"}
-            usual["CUDA_DEVICE_MAX_CONNECTIONS"] = os.getenv("CUDA_DEVICE_MAX_CONNECTIONS", "8")
-        yield usual
+        yield {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} | (client or {})
 
 
 def launch(backend, dispatcher, more, script, model, ranks, flags, environment):
@@ -175,11 +171,7 @@ def train_skewed(backend, nodes, *more, recipe="bf16", steps=100):
         model + TO_BALANCE + BALANCED_RECIPES[recipe],
         4,
         flags,
-        {
-            "CUDA_DEVICE_MAX_CONNECTIONS": "8",
-            "NVTE_CPU_OFFLOAD_V1": "1",
-            "TORCHDYNAMO_DISABLE": "1",
-        },
+        {"NVTE_CPU_OFFLOAD_V1": "1", "TORCHDYNAMO_DISABLE": "1"},
     )
     if nodes:
         assert f" moves the tokens: {nodes} node(s) x {4 // nodes} rank(s)" in output

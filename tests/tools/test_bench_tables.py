@@ -238,7 +238,10 @@ def test_the_mps_daemon_is_private_and_is_quit(monkeypatch, tmp_path):
     script = f'[ "$1" ] || read -r line; echo "$1$line in $CUDA_MPS_PIPE_DIRECTORY" >> {log}'
     control.write_text(f"#!/bin/sh\n{script}\n")
     control.chmod(0o755)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(KeyboardInterrupt), mps.daemon() as variables:
+        assert variables.pop("CUDA_VISIBLE_DEVICES") == "0,1"
         assert all(map(os.path.isdir, variables.values()))
         raise KeyboardInterrupt
     pipes = variables["CUDA_MPS_PIPE_DIRECTORY"]

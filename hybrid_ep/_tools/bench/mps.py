@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 CONTROL = "nvidia-cuda-mps-control"
 QUIT_SECONDS = 20
 
@@ -29,8 +31,10 @@ def daemon() -> Iterator[dict[str, str] | None]:
             os.mkdir(path)
         environment = os.environ | variables
         subprocess.run([CONTROL, "-d"], env=environment, check=True)
+        # The daemon sees only the GPUs that we do, and numbers them from 0.
+        visible = ",".join(map(str, range(torch.cuda.device_count())))
         try:
-            yield variables
+            yield variables | {"CUDA_VISIBLE_DEVICES": visible}
         finally:
             subprocess.run(
                 [CONTROL],
