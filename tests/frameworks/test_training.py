@@ -43,6 +43,7 @@ def train(framework, backend, folder, *options):
 def test_torchtitan_follows_its_all_to_all_under_both_back_ends(backend, tmp_path):
     if version_of("torchtitan") != (0, 3):
         pytest.skip("needs torchtitan 0.3, whose configuration the program is written for")
+    version_of("triton")  # which torchtitan imports, and a CPU build of torch lacks
     results = train("torchtitan", backend, tmp_path)
     right = results.pop("standard")
     assert len(right["losses"]) == STEPS and right["losses"][-1] < 0.9 * right["losses"][0]
