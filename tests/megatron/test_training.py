@@ -249,7 +249,7 @@ def needs_transformer_engine(fp8=False):
 @pytest.mark.slow
 def test_our_movers_run_beside_transformer_engines_gemms():
     needs_transformer_engine()
-    output = run_python("scripts/profile_overlap.py").stdout
+    output = run_python("scripts/profile_overlap.py", CUDA_DEVICE_MAX_CONNECTIONS="32").stdout
     print(output)
     beside = {
         name: int(share) for name, share in re.findall(r"(?m)^(.+): .* (\d+)% beside", output)
