@@ -16,9 +16,11 @@ import hybrid_ep
 from hybrid_ep._transport.threads import Event, Thread
 
 from ..cases import Case, Group, check_case
+from ..harness import transport_on
 from ..programs import run_python, run_ranks
 
 ONE_MOVER = ["cpu", "cuda-tma"]
+KEPT_BY_GINS_PROXY = 2 << 20  # bytes, of each communicator: see docs/nodes.md
 
 
 @pytest.mark.ranks(1, "2x2", backends=ONE_MOVER)
@@ -85,7 +87,10 @@ def test_nothing_leaks(me, ending):
     me.cleanup.callback(gc.enable)
     for _ in range(3):
         cycle()
-    assert held() == before
+    *counts, free = held()
+    assert counts == list(before[:-1])
+    kept_by_nccl = 3 * me.size * KEPT_BY_GINS_PROXY * (transport_on(me.backend) == "gin")
+    assert before[-1] - free in (0, kept_by_nccl)
 
 
 @pytest.mark.ranks(2, "2x2", backends=ONE_MOVER)

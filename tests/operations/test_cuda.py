@@ -7,7 +7,7 @@ import torch.distributed as dist
 import hybrid_ep
 
 from ..cases import MIXED, Case, Group, check_case
-from ..harness import traces
+from ..harness import traces, transport_on
 from .test_fp8 import check_quantised
 
 BOTH = ["cuda-tma", "cuda-vectorized"]
@@ -149,19 +149,20 @@ def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
         hybrid_ep.dispatch(x, plan)
         torch.cuda.synchronize()
     kernels = traces.read(profile)["kernel"]
-    ours = [kernel for kernel in kernels if "hybrid_ep::" in kernel["name"]]
-    # Four rounds: the first two are staged ahead, and then pulls and stagings take turns.
-    scatters = [kernel for kernel in ours if "scatter" in kernel["name"]]
-    pulls = [*scatters[2:7:2], scatters[7]]
-    transfers = [kernel for kernel in kernels if "nccl" in kernel["name"]][
-        1:-1
-    ]  # not the handshakes
+
+    def spans(name):
+        starts = [(k["ts"] - kernels[0]["ts"], k["dur"]) for k in kernels if name in k["name"]]
+        return [(start, start + duration) for start, duration in starts]
+
+    if transport_on(me.backend) == "gin":
+        ends = zip(spans("put_rows_kernel"), spans("await_rows_kernel"), strict=True)
+        transfers = [(put[0], wait[1]) for put, wait in ends]
+    else:
+        transfers = spans("nccl")[1:-1]  # not the handshakes
+    scatters = spans("scatter")
     assert (len(scatters), len(transfers)) == (8, 4)
-
-    def span(kernel):
-        return kernel["ts"] - kernels[0]["ts"], kernel["ts"] + kernel["dur"] - kernels[0]["ts"]
-
-    pairs = [(span(pull), span(later)) for pull, later in zip(pulls, transfers[1:], strict=False)]
+    # Four rounds: the first two are staged ahead, and then pulls and stagings take turns.
+    pairs = list(zip(scatters[2:7:2], transfers[1:], strict=True))
     assert any(max(a[0], b[0]) < min(a[1], b[1]) for a, b in pairs), pairs
     if me.rank == 0:
         print("microseconds of each pull and the next transfer:", pairs)
