@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hybrid_ep
-from megatron_integration import _buffers
+from megatron_integration import _buffers, _reports
 
 from .experts import GROUPED_TENSOR, make_budgeted_layer, use_grouped_experts
 from .layers import (
@@ -104,6 +104,19 @@ def test_whole_layers_replay_with_new_routing(me, kind):
     for seed, graph in enumerate(graphs * 2, start=2):
         graph.check(theirs, seed)
     assert not ours.token_dispatcher._comm_manager.over_budget
+
+
+@pytest.mark.ranks(RANKS, backends=ONE_MOVER)
+def test_a_summary_between_replays_changes_no_bit(me):
+    use_new_buffers(me)
+    layer = make_layer(me, "hybrid_ep", **DROP_AND_PAD)
+    use_a_stream_that_can_capture(me)
+    graph = Graph(me, layer, 24)
+    x, y_grad = (random_tokens(me, layer, 24, seed) for seed in (2, 3))
+    before = {name: result.clone() for name, result in graph.replay(x, y_grad).items()}
+    for _ in range(3):
+        assert _reports._own_line(steps=1).transfer > 0
+        torch.testing.assert_close(graph.replay(x, y_grad), before, rtol=0, atol=0)
 
 
 @pytest.mark.ranks(RANKS, backends=ONE_MOVER)

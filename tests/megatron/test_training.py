@@ -43,14 +43,15 @@ WITH_TRANSFORMER_ENGINE = """
     --init-method-std 0.1 --lr 3e-4
 """
 PARTLY = "--cuda-graph-scope attn moe_router moe_preprocess"
+PADDED = "--moe-expert-capacity-factor 1.0 --moe-pad-expert-input-to-capacity"
 RECIPES = {
     "bf16": "",
     "blockwise FP8": "--fp8-format e4m3 --fp8-recipe blockwise",
     "1F1B overlap": "--overlap-moe-expert-parallel-comm --delay-wgrad-compute",
     "partial graphs": f"--cuda-graph-impl transformer_engine {PARTLY}",
-    "whole graphs": """--cuda-graph-impl transformer_engine --moe-expert-capacity-factor 1.0
-        --moe-pad-expert-input-to-capacity""",
-    "local graphs": f"--cuda-graph-impl local {PARTLY}",
+    "whole graphs": f"--cuda-graph-impl transformer_engine {PADDED}",
+    "partial local graphs": f"--cuda-graph-impl local {PARTLY}",
+    "whole local graphs": f"--cuda-graph-impl local {PADDED}",
     "tensor parallel": """--tensor-model-parallel-size 2 --sequence-parallel
         --expert-tensor-parallel-size 1""",
     "offloading": """--fine-grained-activation-offloading --offload-modules expert_fc1 moe_act
@@ -115,10 +116,15 @@ def test_a_recipe_with_transformer_engine_follows_alltoall(recipe):
     needs_transformer_engine(fp8="FP8" in recipe)
     if not importlib.util.find_spec("megatron.training"):
         pytest.skip("this megatron-core has no megatron.training")
+    script, their_recipe = "pretrain", recipe
+    if recipe == "partial local graphs":
+        # In 0.21, alltoall itself trips an assertion on the device in the first step that replays.
+        script, their_recipe = "pretrain_moe_layers", "bf16"
     train = functools.partial(
         pretrain,
         "cuda",
-        model=WITH_TRANSFORMER_ENGINE + RECIPES[recipe],
+        script=f"tests/programs/{script}.py",
+        model=WITH_TRANSFORMER_ENGINE,
         ranks=2,
         flags=["--fp8"] * ("FP8" in recipe),
         CUDA_DEVICE_MAX_CONNECTIONS="1" if recipe == "tensor parallel" else "8",
@@ -127,7 +133,9 @@ def test_a_recipe_with_transformer_engine_follows_alltoall(recipe):
         TORCHDYNAMO_DISABLE=str(int(recipe != "bf16")),
     )
     with ThreadPoolExecutor() as pool:
-        (dispatchers, losses), (_, right) = pool.map(train, ("hybrid_ep", "alltoall"))
+        ours = pool.submit(train, "hybrid_ep", *RECIPES[recipe].split())
+        theirs = pool.submit(train, "alltoall", *RECIPES[their_recipe].split())
+    (dispatchers, losses), (_, right) = ours.result(), theirs.result()
     assert dispatchers == {"HybridEPTokenDispatcher"}
     assert len(losses) == 6 and losses[-1] < 0.9 * losses[0]
     assert losses == pytest.approx(right, rel=1e-2 if "FP8" in recipe else 5e-3)
