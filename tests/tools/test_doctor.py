@@ -44,6 +44,7 @@ def test_under_torchrun(backend):
 
 @pytest.mark.ranks(backends=ONE_MOVER)
 @pytest.mark.slow
+@pytest.mark.alone  # its ranks take turns on the GPU, with every other test's too
 def test_a_checkup_writes_one_file(backend, tmp_path):
     options = [f"--device={backend.split('-')[0]}", "--seconds=0", "--ranks-per-node=1"]
     path = tmp_path / "report.json"
