@@ -150,16 +150,17 @@ def test_a_transfer_overlaps_the_pull_of_the_round_before(me):
         torch.cuda.synchronize()
     kernels = traces.read(profile)["kernel"]
 
-    def spans(name):
-        starts = [(k["ts"] - kernels[0]["ts"], k["dur"]) for k in kernels if name in k["name"]]
-        return [(start, start + duration) for start, duration in starts]
+    def spans(*words):
+        named = [k for k in kernels if all(word in k["name"] for word in words)]
+        origin = kernels[0]["ts"]
+        return [(k["ts"] - origin, k["ts"] + k["dur"] - origin) for k in named]
 
     if transport_on(me.backend) == "gin":
         ends = zip(spans("put_rows_kernel"), spans("await_rows_kernel"), strict=True)
         transfers = [(put[0], wait[1]) for put, wait in ends]
     else:
         transfers = spans("nccl")[1:-1]  # not the handshakes
-    scatters = spans("scatter")
+    scatters = spans("hybrid_ep::", "scatter")
     assert (len(scatters), len(transfers)) == (8, 4)
     # Four rounds: the first two are staged ahead, and then pulls and stagings take turns.
     pairs = list(zip(scatters[2:7:2], transfers[1:], strict=True))
