@@ -27,6 +27,8 @@ from .threads import Thread
 
 _EXIT_BARRIER_SECONDS = 2.0
 _TELLING_SECONDS = 2.0
+# For what follows a wait that has used up the timeout. Every rank of a job may be asking then.
+_GRACE_SECONDS = 5.0
 
 T = TypeVar("T")
 Summarize = Callable[[list[Any]], Any]
@@ -184,12 +186,16 @@ class Rendezvous:
             self.store = store = call(
                 lambda: lobby.enter({"outcome/1": _Outcome().encode()}), deadline
             )
-            if not store.wait(FULL, deadline):
+            is_full = store.wait(FULL, deadline)
+            deadline = self._with_grace(deadline)
+            if not is_full:
                 # Only a store that still answers is given the time to be asked about each rank.
                 call(partial(store.keys.check, [FULL]), deadline)
                 if absent := call(partial(lobby.absent, store), deadline + self.timeout):
                     return self._give_up(absent)
-            outcome = self._meet(own, summarize, deadline)
+                # The last to come has stopped since. Any rank left waiting here would seem absent.
+                call(partial(store.keys.set, FULL, ""), deadline)
+            outcome = self._meet(own, summarize, self._with_grace(deadline))
             if outcome.calls is not None:
                 self.members = Members(dict(enumerate(Member(*each) for each in outcome.members)))
             if outcome != _Outcome():
@@ -225,18 +231,23 @@ class Rendezvous:
         tick()
         encoded = call(arrive, deadline, tick)
         if encoded is None and not store.wait(key, deadline, tick):
+            deadline = self._with_grace(deadline)
             entries, is_over = call(give_up, deadline, tick)
             if not is_over:
                 if absent := set(range(self.ranks)) - {entry.rank for entry in entries}:
                     return self._give_up(sorted(absent))
-                # The last to come has stopped since. The next meeting will name it.
+                # The last to come has stopped since. All go on to the next meeting, which names it.
                 encoded = _sum_up(entries, summarize).encode()
+                call(partial(store.keys.set, key, encoded), deadline, tick)
         encoded = encoded or call(lambda: store.keys.get(key), deadline, tick)
         tick()  # or this rank could take the news of its own leaving for a peer's
         outcome = _Outcome(*json.loads(zlib.decompress(encoded)))
         if outcome.calls is not None:
             self._finished = number
         return outcome
+
+    def _with_grace(self, deadline: float) -> float:
+        return max(deadline, time.monotonic() + min(self.timeout, _GRACE_SECONDS))
 
     def _give_up(self, absent: list[int]) -> _Outcome:
         if len(absent) > 1:

@@ -177,6 +177,68 @@ def test_a_rank_that_stalls_between_two_requests_is_the_one_named(me):
     me.meet()
 
 
+class Stalling:
+    """A store's keys, for a rank that stops after a number of requests."""
+
+    def __init__(self, keys, allowed, over):
+        self._keys, self._allowed, self._over = keys, allowed, over
+
+    def __getattr__(self, name):
+        if next(self._allowed, None) is None:
+            self._over.wait()
+            raise RuntimeError("stopped")
+        return getattr(self._keys, name)
+
+
+@pytest.mark.ranks(3, backends=["cpu"])
+@pytest.mark.parametrize(
+    "requests", [n if n in (1, 4) else pytest.param(n, marks=pytest.mark.slow) for n in range(12)]
+)
+def test_a_rank_that_stalls_in_a_build_is_named_alone_whoever_gives_up_first(me, requests):
+    start, allowed, over = Store.__init__, iter(range(requests)), threading.Event()
+
+    def start_stalling(store, *arguments):
+        start(store, *arguments)
+        store.keys = Stalling(store.keys, allowed, over)
+
+    me.cleanup.callback(over.set)
+    me.meet()
+    if me.rank == 2:
+        me.patch(Store, "__init__", start_stalling)
+        time.sleep(0.3)  # the last to come has the most to do for the others
+    with pytest.raises(PeerTimeout) as caught:
+        me.buffer(timeout=5 if me.rank == 1 else 2)
+    me.meet()
+    assert me.rank == 2 or caught.value.ranks == [2]
+
+
+@pytest.mark.ranks(2, backends=["cpu"])
+@pytest.mark.parametrize("call", ["Buffer", "report"])
+def test_a_store_that_is_slow_after_a_timeout_is_not_blamed(me, call):
+    """Every rank of a job asks it at that moment."""
+    buffer, wait = me.buffer(), Store.wait
+
+    def wait_then_crowd(store, key, *_):
+        found, keys = wait(store, key, time.monotonic()), store.keys
+        store.keys = SimpleNamespace(
+            get=keys.get,
+            multi_set=keys.multi_set,
+            check=lambda names: time.sleep(1.5 * (names == [key])) or keys.check(names),
+        )
+        time.sleep(4)
+        return found
+
+    if me.rank == 0:
+        settings = me.settings()
+        me.patch(Store, "wait", wait_then_crowd)
+        me.patch(buffer._exchange.rendezvous, "timeout", 4)
+        me.patch(me, "settings", lambda: settings | {"timeout": 4})
+        with pytest.raises(PeerTimeout) as caught:
+            CALLS[call](me, me.group, buffer)
+        assert caught.value.ranks == [1]
+    me.meet()
+
+
 @pytest.mark.ranks("2x2", backends=["cpu"])
 def test_a_rank_that_waits_on_the_store_is_not_taken_for_dead(me):
     buffer, store = me.impatient_buffer(2), dist.distributed_c10d._get_default_store()
