@@ -54,7 +54,8 @@ def refuse_layer(config: Any, group: dist.ProcessGroup, num_experts: int) -> Non
     if _captures_dispatch(config) and not has_capacity(config):
         raise _refusal(
             f"cuda_graph_impl={config.cuda_graph_impl!r} over whole MoE layers",
-            f"{NEEDS_CAPACITY}. Set one, or capture only attn, moe_router and moe_preprocess",
+            f"{NEEDS_CAPACITY}. Set one, or capture only attn, moe_router and moe_preprocess, "
+            "which in a GPTModel needs cuda_graph_impl='transformer_engine'",
         )
 
 
