@@ -46,8 +46,9 @@ class Lobby:
                 if store.keys.add("seated", 1) == self._ranks:
                     store.keys.set(FULL, "")
                 return store
-            self.close()
+            # Before closing: if this rank stops between the two, nobody is left behind here.
             store.keys.multi_set([*redirection, FULL], [*redirection.values(), b""])
+            self.close()
             self._name = self._next_name()
 
     def close(self) -> None:

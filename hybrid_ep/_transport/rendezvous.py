@@ -186,15 +186,13 @@ class Rendezvous:
             self.store = store = call(
                 lambda: lobby.enter({"outcome/1": _Outcome().encode()}), deadline
             )
-            is_full = store.wait(FULL, deadline)
-            deadline = self._with_grace(deadline)
-            if not is_full:
+            if not store.wait(FULL, deadline):
                 # Only a store that still answers is given the time to be asked about each rank.
-                call(partial(store.keys.check, [FULL]), deadline)
-                if absent := call(partial(lobby.absent, store), deadline + self.timeout):
+                call(partial(store.keys.check, [FULL]), self._with_grace(deadline))
+                if absent := call(partial(lobby.absent, store), time.monotonic() + self.timeout):
                     return self._give_up(absent)
                 # The last to come has stopped since. Any rank left waiting here would seem absent.
-                call(partial(store.keys.set, FULL, ""), deadline)
+                call(partial(store.keys.set, FULL, ""), self._with_grace(deadline))
             outcome = self._meet(own, summarize, self._with_grace(deadline))
             if outcome.calls is not None:
                 self.members = Members(dict(enumerate(Member(*each) for each in outcome.members)))

@@ -190,11 +190,7 @@ class Stalling:
         return getattr(self._keys, name)
 
 
-@pytest.mark.ranks(3, backends=["cpu"])
-@pytest.mark.parametrize(
-    "requests", [n if n in (1, 4) else pytest.param(n, marks=pytest.mark.slow) for n in range(12)]
-)
-def test_a_rank_that_stalls_in_a_build_is_named_alone_whoever_gives_up_first(me, requests):
+def stall_after(me, requests):
     start, allowed, over = Store.__init__, iter(range(requests)), threading.Event()
 
     def start_stalling(store, *arguments):
@@ -202,14 +198,55 @@ def test_a_rank_that_stalls_in_a_build_is_named_alone_whoever_gives_up_first(me,
         store.keys = Stalling(store.keys, allowed, over)
 
     me.cleanup.callback(over.set)
+    me.patch(Store, "__init__", start_stalling)
+
+
+@pytest.mark.ranks(3, backends=["cpu"])
+@pytest.mark.parametrize(
+    "requests", [n if n in (1, 4) else pytest.param(n, marks=pytest.mark.slow) for n in range(12)]
+)
+def test_a_rank_that_stalls_in_a_build_is_named_alone_whoever_gives_up_first(me, requests):
     me.meet()
     if me.rank == 2:
-        me.patch(Store, "__init__", start_stalling)
+        stall_after(me, requests)
         time.sleep(0.3)  # the last to come has the most to do for the others
     with pytest.raises(PeerTimeout) as caught:
         me.buffer(timeout=5 if me.rank == 1 else 2)
     me.meet()
     assert me.rank == 2 or caught.value.ranks == [2]
+
+
+@pytest.mark.ranks(3, backends=["cpu"])
+@pytest.mark.parametrize("requests", [1, 2])
+def test_a_rank_that_stalls_in_leaving_a_failed_builds_lobby_is_named_alone(me, requests):
+    if me.rank != 1:
+        with pytest.raises(PeerTimeout):
+            me.buffer(timeout=0.2)
+    me.meet()
+    if me.rank == 2:
+        stall_after(me, requests)
+    time.sleep([0.6, 0, 0.3][me.rank])
+    with pytest.raises(PeerTimeout) as caught:
+        me.buffer(timeout=3)
+    me.meet()
+    assert me.rank == 2 or caught.value.ranks == [2]
+
+
+@pytest.mark.ranks(3, backends=["cpu"])
+def test_a_rank_that_keeps_trying_again_does_not_put_off_anothers_timeout(me):
+    store, key = dist.distributed_c10d._get_default_store(), share(me, f"over {time.time_ns()}")
+
+    def is_over_after_trying(timeout):
+        with pytest.raises(PeerTimeout):
+            me.buffer(timeout=timeout)
+        return store.check([key])
+
+    if me.rank == 0:
+        is_over_after_trying(2)
+        store.set(key, "")
+    elif me.rank == 1:
+        assert any(is_over_after_trying(0.1) for _ in range(100))
+    me.meet()
 
 
 @pytest.mark.ranks(2, backends=["cpu"])
