@@ -22,7 +22,9 @@ matrix() {
 
 # The tests between nodes again, on a network that reorders puts. It needs HYBRID_EP_NCCL_HOME.
 gin() {
-  PARTS="gpu alone" scripts/test.sh -m "gpu and ${GIN_TESTS:-not slow}" --require-gpu --transport gin
+  # Under GIN, a job's eight workers hold up to 22 GiB.
+  JOB_MIB=24000 PARTS="gpu alone" scripts/test.sh -m "gpu and ${GIN_TESTS:-not slow}" \
+    --require-gpu --transport gin
 }
 
 sanitize() {
