@@ -155,9 +155,10 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_logreport(report):
-    """Says why at once, in case the run does not live to print its summary."""
+    """Says why at once, in case the run does not live to print its summary. It prints all of the
+    report, whose end may be only the stacks of a rank that waited for the one that failed."""
     if report.failed:
-        print(f"\n{report.nodeid} failed:", *report.longreprtext.splitlines()[-12:], sep="\n")
+        print(f"\n{report.nodeid} failed:\n{report.longreprtext}")
 
 
 @pytest.hookimpl(tryfirst=True)
