@@ -1,7 +1,8 @@
 """Shows from a profile whether our movers run beside Transformer Engine's GEMMs.
 
 One rank steps a GPT through Megatron's own schedules, with as many rows for its experts as at EP8.
-So it shows how the two share the SMs, and nothing of a link.
+So it shows how the two share the SMs, and nothing of a link. Kernels overlap only while the host
+launches them ahead of the GPU, so it also shows how long the GPU idles.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from time_layer import layer_spec, start_megatron
 from torch import Tensor
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from hybrid_ep._tools.bench.cluster import Cluster
@@ -59,13 +61,13 @@ def share_beside(ours: list[Span], others: Iterable[Span]) -> float:
     return both / sum(end - start for start, end in ours)
 
 
-def make_model(device: torch.device) -> Any:
+def make_model(device: torch.device, seq_length: int) -> Any:
     from megatron.core.enums import ModelType
     from megatron.core.models.gpt import GPTModel
     from megatron.core.transformer import TransformerConfig
 
     on_gpu = device.type == "cuda"
-    hidden, inner, tokens = (7168, 2048, 4096) if on_gpu else (64, 32, 16)
+    hidden, inner = (7168, 2048) if on_gpu else (64, 32)
     config = TransformerConfig(
         num_layers=2,
         hidden_size=hidden,
@@ -85,17 +87,18 @@ def make_model(device: torch.device) -> Any:
         params_dtype=torch.bfloat16,
         bf16=True,
     )
-    model = GPTModel(config, layer_spec(config), VOCABULARY, tokens).to(device, torch.bfloat16)
+    model = GPTModel(config, layer_spec(config), VOCABULARY, seq_length).to(device, torch.bfloat16)
     model.model_type = ModelType.encoder_or_decoder
     return model
 
 
-def step(model: Any, device: torch.device) -> None:
+def step(model: Any, micro_batch_size: int, device: torch.device) -> None:
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
-    tokens = model.max_sequence_length
-    positions = torch.arange(tokens, device=device)[None]
-    future = (positions > positions.T)[None, None]
+    seq_length = model.max_sequence_length
+    texts = torch.randint(VOCABULARY, (MICRO_BATCHES, micro_batch_size, seq_length), device=device)
+    positions = torch.arange(seq_length, device=device).repeat(micro_batch_size, 1)
+    future = (positions[0] > positions[0, :, None])[None, None]
 
     def forward(batches: Iterator[Tensor], model: Any, return_schedule_plan: bool = False) -> Any:
         text, call = next(batches), model.build_schedule_plan if return_schedule_plan else model
@@ -104,16 +107,16 @@ def step(model: Any, device: torch.device) -> None:
     model.zero_grad()
     get_forward_backward_func()(
         forward_step_func=forward,
-        data_iterator=iter(torch.randint(VOCABULARY, (MICRO_BATCHES, 1, tokens), device=device)),
+        data_iterator=iter(texts),
         model=model,
         num_microbatches=MICRO_BATCHES,
-        seq_length=tokens,
-        micro_batch_size=1,
+        seq_length=seq_length,
+        micro_batch_size=micro_batch_size,
         forward_only=False,
     )
 
 
-def measure(model: Any, setting: Setting, cluster: Cluster) -> str:
+def measure(model: Any, micro_batch_size: int, setting: Setting, cluster: Cluster) -> str:
     # After Megatron's validation, which wants several ranks for an overlap.
     model.config.overlap_moe_expert_parallel_comm = setting.overlaps
     model.config.moe_flex_dispatcher_num_sms = setting.num_sms
@@ -121,35 +124,50 @@ def measure(model: Any, setting: Setting, cluster: Cluster) -> str:
     if setting.margin:
         os.environ[MARGIN] = str(setting.margin)  # which each GEMM reads
     device = cluster.device
-    microseconds = cluster.time(partial(step, model, device))
+    one_step = partial(step, model, micro_batch_size, device)
+    microseconds = cluster.time(one_step)
     with profile(activities=[getattr(ProfilerActivity, device.type.upper())]) as profiled:
-        step(model, device)
+        one_step()
         cluster.synchronize()
-    events = [(event.name, event.time_range) for event in profiled.events()]
+    events = [
+        (event.name, (event.time_range.start, event.time_range.end))
+        for event in profiled.events()
+        if event.device_type == getattr(DeviceType, device.type.upper())
+    ]
     ours, gemms = (
-        [(span.start, span.end) for name, span in events if re.search(pattern, name)]
+        [span for name, span in events if re.search(pattern, name)]
         for pattern in NAMES[device.type]
     )
     if not (ours and gemms):
         raise SystemExit(f"The profile lacks movers or GEMMs: {sorted(dict(events))}")
     moving = sum(end - start for start, end in ours)
+    spans = [span for _, span in events]
+    whole = min(start for start, _ in spans), max(end for _, end in spans)
     return (
         f"a step takes {microseconds / 1e3:,.1f} ms. Our movers run for {moving / 1e3:,.1f} ms, "
-        f"{share_beside(ours, gemms):.0%} beside a GEMM."
+        f"{share_beside(ours, gemms):.0%} beside a GEMM. "
+        f"The device idles for {1 - share_beside([whole], spans):.0%} of the profiled step."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="only try the script, on a tiny model")
-    on_cpu = parser.parse_args().cpu
+    parser.add_argument("--seq-length", type=int, help="default: 4096, or 16 with --cpu")
+    parser.add_argument("--micro-batch-size", type=int, default=1, help="default: 1 sequence")
+    options = parser.parse_args()
+    on_cpu, micro_batch_size = options.cpu, options.micro_batch_size
+    seq_length = (16 if on_cpu else 4096) if options.seq_length is None else options.seq_length
+    if min(seq_length, micro_batch_size) < 1:
+        parser.error("--seq-length and --micro-batch-size must be at least 1")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as Megatron advises
     cluster = Cluster("cpu" if on_cpu else "cuda", repeats=3)
     start_megatron(on_cpu, needs_transformer_engine=not on_cpu)
-    model = make_model(cluster.device)
-    print(f"{cluster.describe()['device']}, {MICRO_BATCHES} micro-batches through 2 layers.")
+    model = make_model(cluster.device, seq_length)
+    batches = f"{MICRO_BATCHES} micro-batches of {micro_batch_size} x {seq_length} tokens"
+    print(f"{cluster.describe()['device']}, {batches} through 2 layers.")
     for name, setting in SETTINGS.items():
-        print(f"{name}: {measure(model, setting, cluster)}", flush=True)
+        print(f"{name}: {measure(model, micro_batch_size, setting, cluster)}", flush=True)
     dist.destroy_process_group()
 
 

@@ -256,19 +256,23 @@ def needs_transformer_engine(fp8=False):
 @pytest.mark.alone
 @pytest.mark.slow
 def test_our_movers_run_beside_transformer_engines_gemms():
+    """With so many tokens that even a slow host launches its kernels ahead of the GPU."""
     needs_transformer_engine()
-    output = run_python("scripts/profile_overlap.py", CUDA_DEVICE_MAX_CONNECTIONS="32").stdout
+    script = ("scripts/profile_overlap.py", "--micro-batch-size=32", "--seq-length=512")
+    output = run_python(*script, CUDA_DEVICE_MAX_CONNECTIONS="32").stdout
     print(output)
     beside = {
         name: int(share) for name, share in re.findall(r"(?m)^(.+): .* (\d+)% beside", output)
     }
     assert beside["No overlap"] == 0
     assert beside["1F1B overlap"] >= 25
+    assert beside["1F1B overlap"] > beside["1F1B overlap on every SM"]
 
 
 @pytest.mark.slow
 def test_the_profile_of_the_overlap_on_the_cpu():
-    output = run_python("scripts/profile_overlap.py", "--cpu", GLOO_SOCKET_IFNAME="lo").stdout
+    script = ("scripts/profile_overlap.py", "--cpu", "--micro-batch-size=2")
+    output = run_python(*script, GLOO_SOCKET_IFNAME="lo").stdout
     assert re.findall(r"(\d+)% beside", output) == ["0"] * 4  # there, one thing runs at a time
 
 
